@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 RECIPES := llava vila longvu qwen2.5-vl internvl audio-flamingo-3 vace
 
-.PHONY: install test browser demo bench lock schema $(RECIPES)
+.PHONY: install test browser demo bench compare lock schema $(RECIPES)
 
 install: $(READY)
 
@@ -52,6 +52,10 @@ bench: $(READY)
 	@[ -d "$$DATA" ] || { echo "give DATA=FOLDER, with photos, videos, sounds and JSON" >&2; exit 2; }
 	$(BIN)/pip install --quiet --no-deps --upgrade --target out/peers --requirement benchmarks/peers.txt
 	PYTHONPATH=out/peers $(BIN)/python -m benchmarks "$$DATA" $(ONLY) --scale $(or $(SCALE),1)
+
+# make compare [WITH=COMMIT] [ONLY="qwen preset"]: the same bytes and batches as that commit?
+compare: $(READY)
+	$(BIN)/python -m tools.compare $(or $(WITH),HEAD) $(ONLY)
 
 # Pins what is installed. As constraints, the CUDA packages apply only where torch asks for them.
 lock:

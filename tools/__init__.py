@@ -1,0 +1,1 @@
+"""What contributors run through `make`. None of it is installed."""
