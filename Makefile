@@ -43,7 +43,7 @@ $(RECIPES): $(READY)
 # Rewrites what follows from the settings classes. Run it after adding or changing a setting.
 schema: $(READY)
 	$(BIN)/python -m mmprep schema > recipes/schema.json
-	$(BIN)/python -m tests.support.keywords > mmprep/keywords.py
+	$(BIN)/python -m tools.keywords > mmprep/keywords.py
 	$(BIN)/ruff format --quiet mmprep/keywords.py
 
 # make bench DATA=FOLDER [ONLY="images text"] [SCALE=0.1]; docs/performance.md has the method.

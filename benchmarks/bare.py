@@ -18,7 +18,7 @@ import soundfile
 import soxr
 import torch
 
-from mmprep.media.mel import Filters, log_mel
+from mmprep.media.audio.mel import MelFilters, log_mel
 from mmprep.media.resize import resize
 
 
@@ -52,7 +52,7 @@ def mel(path: str) -> list[np.ndarray]:
 MOST_PIXELS = 1280 * 28 * 28
 # Triangles that are spaced and as wide as a mel bank's, whose exact weights cost the same.
 _EDGES = np.geomspace(20, 220, 130) - 20
-FILTERS = Filters(
+FILTERS = MelFilters(
     np.float32([np.interp(range(201), _EDGES[n : n + 3], [0, 1, 0]) for n in range(128)])
 )
 

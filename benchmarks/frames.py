@@ -17,8 +17,8 @@ from benchmarks.encode import VIDEOS
 def frames(bench: Bench) -> None:
     import torch
 
-    from mmprep.media.sampling import FrameRule
     from mmprep.media.video import Sampling, read_video
+    from mmprep.media.video.sampling import FrameRule
 
     torch.set_num_threads(1)
     readers = _readers()

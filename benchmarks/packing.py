@@ -22,10 +22,10 @@ from mmprep.format.encoded import index_name
 from mmprep.format.layouts import ModelInfo
 from mmprep.format.manifest import MANIFEST, Counts, EncodeManifest, File, dump_manifest
 from mmprep.format.tables import dump_table
-from mmprep.pack.fit import best_fit
+from mmprep.pack.binpack.best_fit import best_fit
 from mmprep.pack.mixture import Input
 from mmprep.pack.settings import PackSettings
-from mmprep.pack.stage import Pack
+from mmprep.pack.stage import PackStage
 
 T = 8192
 WINDOW = 1000
@@ -102,7 +102,7 @@ def write_corpus(folder, draw, samples):
 
 def plan(folder, settings):
     wall, cpu = time.perf_counter(), time.process_time()
-    facts = Pack([Input.open(folder)], PackSettings(seq_len=T, **settings)).plan().facts
+    facts = PackStage([Input.open(folder)], PackSettings(seq_len=T, **settings)).plan().facts
     wall, cpu = time.perf_counter() - wall, time.process_time() - cpu
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6
     fill, bound = facts["figures"]["fill"], facts["figures"]["fill_bound"]

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from mmprep.stream.collator import Collator
     from mmprep.stream.dataset import PackedDataset
-    from mmprep.stream.hf_trainer import PackedTrainer
     from mmprep.stream.loss import batch_loss
+    from mmprep.stream.parallel.model import SplitModel
     from mmprep.stream.prompts import prompt_batches
-    from mmprep.stream.split_model import SplitModel
+    from mmprep.trainers.hf import PackedTrainer
 
 __version__ = "0.1.0"
 __all__ = [
@@ -24,16 +24,16 @@ __all__ = [
 
 # These import torch, which takes seconds and which the command line mostly does not need.
 _LAZY = {
-    "Collator": "collator",
-    "PackedDataset": "dataset",
-    "PackedTrainer": "hf_trainer",
-    "SplitModel": "split_model",
-    "batch_loss": "loss",
-    "prompt_batches": "prompts",
+    "Collator": "stream.collator",
+    "PackedDataset": "stream.dataset",
+    "PackedTrainer": "trainers.hf",
+    "SplitModel": "stream.parallel.model",
+    "batch_loss": "stream.loss",
+    "prompt_batches": "stream.prompts",
 }
 
 
 def __getattr__(name: str) -> object:
     if name in _LAZY:
-        return getattr(import_module(f"mmprep.stream.{_LAZY[name]}"), name)
+        return getattr(import_module(f"mmprep.{_LAZY[name]}"), name)
     raise AttributeError(f"module 'mmprep' has no attribute {name!r}")

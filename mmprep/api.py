@@ -9,18 +9,18 @@ from mmprep.encode.settings import EncodeSettings
 from mmprep.format.manifest import EncodeManifest, IngestManifest, PackManifest
 from mmprep.ingest.inputs import Given
 from mmprep.ingest.settings import IngestSettings
-from mmprep.ingest.stage import Ingest
+from mmprep.ingest.stage import IngestStage
 from mmprep.jobs.options import RunOptions
 from mmprep.jobs.progress import Progress
 from mmprep.jobs.run import run_stage
 from mmprep.keywords import EncodeKeywords, IngestKeywords, PackKeywords, Path, RunKeywords
 from mmprep.pack.mixture import Input
 from mmprep.pack.settings import PackSettings
-from mmprep.pack.stage import Pack
+from mmprep.pack.stage import PackStage
 from mmprep.settings import Settings, refuse_unknown
 
 if TYPE_CHECKING:
-    from mmprep.recipe.forecast import Forecast
+    from mmprep.recipe.dry_run import Forecast
 
 __all__ = ["Input", "dry_run", "encode", "export", "ingest", "pack", "run"]
 S = TypeVar("S", bound=Settings)
@@ -35,17 +35,17 @@ def ingest(
 ) -> IngestManifest:
     """Read files, a Hub dataset or any iterable of records into samples, and find their media."""
     settings, options = _split(IngestSettings, keywords)
-    return run_stage(Ingest(source, settings), os.fspath(output), options, _progress(quiet))
+    return run_stage(IngestStage(source, settings), os.fspath(output), options, _progress(quiet))
 
 
 def encode(
     samples: Path, output: Path, *, quiet: bool = False, **keywords: Unpack[EncodeKeywords]
 ) -> EncodeManifest:
     """Tokenise, label and decode the output of `ingest` for one `model`."""
-    from mmprep.encode.stage import Encode
+    from mmprep.encode.stage import EncodeStage
 
     settings, options = _split(EncodeSettings, keywords)
-    stage = Encode(os.fspath(samples), settings)
+    stage = EncodeStage(os.fspath(samples), settings)
     return run_stage(stage, os.fspath(output), options, _progress(quiet))
 
 
@@ -63,7 +63,7 @@ def pack(
     else:
         listed = [mixture] if isinstance(mixture, str | os.PathLike) else mixture
         inputs = [own if isinstance(own, Input) else Input.parse(os.fspath(own)) for own in listed]
-    return run_stage(Pack(inputs, settings), os.fspath(output), options, _progress(quiet))
+    return run_stage(PackStage(inputs, settings), os.fspath(output), options, _progress(quiet))
 
 
 def run(recipe: Path, *, quiet: bool = False, **keywords: Unpack[RunKeywords]) -> PackManifest:
@@ -76,7 +76,7 @@ def run(recipe: Path, *, quiet: bool = False, **keywords: Unpack[RunKeywords]) -
 def dry_run(recipe: Path, **keywords: Unpack[RunKeywords]) -> "Forecast":
     """What `run` would do, why, and about how many bytes it needs. Print it, or read `steps`."""
     from mmprep.recipe import load_recipe
-    from mmprep.recipe.forecast import forecast
+    from mmprep.recipe.dry_run import forecast
 
     return forecast(load_recipe(os.fspath(recipe), **keywords))
 
@@ -90,7 +90,7 @@ def export(
     overwrite: bool = False,
 ) -> list[str]:
     """Save the processor that matches shards or an encoded folder. Gives any warnings."""
-    from mmprep.encode.export import export_processor
+    from mmprep.export.command import export_processor
 
     return export_processor(folder, output, source=source, model=model, overwrite=overwrite)
 

@@ -27,14 +27,6 @@ class SettingsError(Exception):
     """Wrong usage, found before any work starts. The message names the setting and a fix."""
 
 
-class Inapplicable(SettingsError):
-    """The setting `name` would have no effect."""
-
-    def __init__(self, message: str, name: str = "") -> None:
-        super().__init__(message)
-        self.name = name
-
-
 class RunError(Exception):
     """The run cannot finish: too many rejects, a damaged folder, a worker that died."""
 

@@ -9,7 +9,7 @@ Path = str | os.PathLike[str]
 
 class RunKeywords(TypedDict, total=False):
     workers: int
-    engine: Literal["local", "ray"]
+    engine: Literal["local", "ray", "in-process"]
     max_rejects: float
     strict: bool
     overwrite: bool
@@ -84,7 +84,7 @@ class EncodeKeywords(RunKeywords, total=False):
     )
     vision_tower: Path | Sequence[Path]
     audio_tower: Path | None
-    speech_tower: str | None
+    speech_tower: Path | None
     image_mode: Literal["own", "stretch", "pad", "tiles", "s2", "smart"] | None
     thumbnail: bool
     s2_scale: Sequence[int]

@@ -39,7 +39,7 @@ class Image(Media, tag="image"):
     kind: ClassVar[str] = "image"
 
 
-Clip = tuple[float, float | None]
+TimeRange = tuple[float, float | None]
 """Start and end in seconds. Without an end, all the rest."""
 
 
@@ -50,12 +50,12 @@ class Video(Media, tag="video"):
     frames: list[Image] | None = None
     fps: float | None = None
     """The rate of frames that carry no times."""
-    clip: Clip | None = None
+    clip: TimeRange | None = None
 
 
 class Audio(Media, tag="audio"):
     kind: ClassVar[str] = "audio"
-    clip: Clip | None = None
+    clip: TimeRange | None = None
 
 
 class Tensor(Media, tag="tensor"):

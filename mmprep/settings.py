@@ -2,11 +2,28 @@
 
 import difflib
 from collections.abc import Collection, Iterable, Mapping
-from typing import Any, Self
+from typing import Any, Self, get_args
 
 import msgspec
 
 from mmprep.errors import SettingsError
+
+Inapplicable = dict[str, str]
+"""Settings that would have no effect, each with what it does not apply to."""
+
+PATH = msgspec.Meta(extra={"path": True})
+"""Marks text that may name a file or folder, which Python may then give as a `Path`."""
+
+
+def also(form: object) -> msgspec.Meta:
+    """Marks a further type that a setting's class converts for itself."""
+    return msgspec.Meta(extra={"also": form})
+
+
+def marks(field: msgspec.structs.FieldInfo) -> dict[str, Any]:
+    """What `PATH` and `also` say of a setting."""
+    extras = (meta.extra or {} for meta in get_args(field.type)[1:])
+    return {name: value for extra in extras for name, value in extra.items()}
 
 
 def flag(name: str) -> str:
@@ -62,14 +79,37 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     def replace(self, **changes: Any) -> Self:
         return type(self)(**{**msgspec.structs.asdict(self), **changes})
 
+    def without(self, names: Iterable[str]) -> Self:
+        """With these settings at their defaults."""
+        defaults = self.defaults()
+        return self.replace(**{name: defaults[name] for name in names})
+
+    def refusals(self, inapplicable: Inapplicable) -> dict[str, str]:
+        """A message for each of these settings that is given."""
+        defaults, messages = self.defaults(), {}
+        for name, what in inapplicable.items():
+            if getattr(self, name) != defaults[name]:
+                spelled = flag(f"no_{name}" if defaults[name] is True else name)
+                messages[name] = f"{spelled} does not apply to {what}"
+        return messages
+
+    def refuse(self, inapplicable: Inapplicable) -> None:
+        for message in self.refusals(inapplicable).values():
+            raise SettingsError(message)
+
+    @classmethod
+    def defaults(cls) -> dict[str, Any]:
+        fields = msgspec.structs.fields(cls)
+        return {field.name: field.default for field in fields if not field.required}
+
     @classmethod
     def saved_defaults(cls) -> dict[str, Any]:
-        fields = (
-            own for own in msgspec.structs.fields(cls) if own.default is not msgspec.NODEFAULT
-        )
-        defaults = msgspec.json.encode({field.name: field.default for field in fields})
-        return msgspec.json.decode(defaults, type=dict[str, Any])
+        return as_saved(cls.defaults())
 
     def saved(self) -> dict[str, Any]:
-        """The values as they read back from a manifest."""
-        return msgspec.json.decode(msgspec.json.encode(self), type=dict[str, Any])
+        return as_saved(self)
+
+
+def as_saved(values: object) -> dict[str, Any]:
+    """The values as they read back from a manifest."""
+    return msgspec.json.decode(msgspec.json.encode(values), type=dict[str, Any])

@@ -3,23 +3,21 @@ import ast
 import pytest
 
 from mmprep import api
-from mmprep.encode.stage import Encode
 from mmprep.errors import SettingsError
-from tests.support import keywords
 from tests.support.checkpoints import byte_tokenizer
 from tests.support.pipeline import ROOT, chat, read_tars, write_jsonl
 from tests.support.samples import printed
+from tools import keywords
 
 
-def test_the_three_functions_make_shards(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(Encode, "worker_imports", ())
+def test_the_three_functions_make_shards(tmp_path, capsys):
     write_jsonl(tmp_path / "a.jsonl", [{"text": "One."}, {"text": "Two."}, chat("q", "a")])
     samples, encoded, shards, model = (tmp_path / name for name in "abcd")
     byte_tokenizer(model)
     made = api.ingest(tmp_path / "a.jsonl", samples, media_root=[tmp_path], limit=2)
     assert (made.counts.kept, made.counts.unselected) == (2, 1)
     assert "3 read, 2 kept" in capsys.readouterr().err
-    api.encode(samples, encoded, model=model, template="none", workers=1, quiet=True)
+    api.encode(samples, encoded, model=model, template="none", engine="in-process", quiet=True)
     for mixture, copies in ((encoded, 1), ([f"{encoded}:2"], 2), ({encoded: 3}, 3)):
         api.pack(mixture, shards, seq_len=64, overwrite=True, quiet=True)
         (row,) = read_tars(shards)

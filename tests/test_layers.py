@@ -9,8 +9,9 @@ from tests.support.pipeline import ROOT
 STAGES = {"ingest", "encode", "pack"}
 BASE = {"format", "storage", "settings", "errors"}
 LAYERS = [
-    *("__main__", "api", "keywords", "cli", "recipe", "report", "ingest", "encode", "pack"),
-    *("__init__", "stream"),
+    *("__main__", "api", "keywords", "cli", "recipe", "inspect", "verify", "export"),
+    *("ingest", "encode", "pack", "generation"),
+    *("__init__", "trainers", "stream"),
     *("models", "media", "chat", "jobs", "format", "sample", "storage", "settings", "errors"),
 ]
 

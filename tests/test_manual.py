@@ -24,8 +24,7 @@ from typer.testing import CliRunner
 
 import mmprep
 from mmprep.cli.app import app
-from mmprep.encode.stage import Encode
-from mmprep.jobs import machine
+from mmprep.jobs.options import RunOptions
 from mmprep.models import load
 from mmprep.recipe.schema import recipe_schema
 from tests.support import manual
@@ -58,15 +57,18 @@ def flags_of(command):
 @pytest.fixture(scope="module")
 def in_this_process():
     """Also loads each model once, since that takes most of an example's time."""
-    models, load_model = {}, load.load_model
+    models, load_model, pick = {}, load.load_model, RunOptions.pick
 
     def load_once(name, settings):
         key = os.path.realpath(name) if os.path.isdir(name) else name, settings.replace(model="-")
         return models.get(key) or models.setdefault(key, load_model(name, settings))
 
+    def with_the_flag(values):
+        """As if each example had `--engine in-process`."""
+        return pick({**values, "engine": "in-process", "workers": 1})
+
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Encode, "worker_imports", ())
-        patch.setattr(machine, "cores", lambda: 1)
+        patch.setattr(RunOptions, "pick", with_the_flag)
         patch.setattr(load, "load_model", load_once)
         yield
 

@@ -15,7 +15,7 @@ _EXACT = 1e-6
 
 
 @dataclass(frozen=True)
-class Place:
+class ScaledBox:
     shares: tuple[float, ...]
     """Left, top, right and bottom, or x and y, from 0 to 1 across the picture."""
     size: tuple[int, int]
@@ -37,10 +37,12 @@ class BoxFormat:
     as_shares: bool = False
     """Whether it divides by `steps` again."""
 
-    def write(self, places: Sequence[Place], before: str = "", whole_answer: bool = False) -> str:
+    def write(
+        self, places: Sequence[ScaledBox], before: str = "", whole_answer: bool = False
+    ) -> str:
         """Of consecutive places, which follow the text `before`.
 
-        >>> BOX_FORMATS["llava"].write([Place((0.105, 0.2, 0.501, 1), (336, 336), None)])
+        >>> BOX_FORMATS["llava"].write([ScaledBox((0.105, 0.2, 0.501, 1), (336, 336), None)])
         '[0.1, 0.2, 0.51, 1.0]'
         """
         written = [(self._numbers(place), place.label) for place in places]
@@ -51,7 +53,7 @@ class BoxFormat:
             return "```json\n[\n\t" + ",\n\t".join(map(_object, written)) + "\n]\n```"
         return self.spell(written)
 
-    def _numbers(self, place: Place) -> list[float]:
+    def _numbers(self, place: ScaledBox) -> list[float]:
         """A box is rounded outwards, so that it still encloses what it marks."""
         height, width = (self.steps, self.steps) if self.steps else place.size
         values = [share * (width, height)[i % 2] for i, share in enumerate(place.shares)]

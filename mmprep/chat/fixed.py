@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from mmprep.chat.segments import Placeholder, Segment, Tools, kind_of, text_of
 from mmprep.chat.spans import Closing, Framing
-from mmprep.chat.targets import Original
+from mmprep.chat.targets import OriginalTargets
 from mmprep.chat.template import UNUSED, no_place_for
 from mmprep.errors import BadSample
 from mmprep.sample import Media, Text, Turn
@@ -33,7 +33,7 @@ class FixedTemplate:
     """Where its source puts placeholders; see `arranged`."""
     wrapper: tuple[str, str] = ("", "")
     """Around each image or video."""
-    original: Original = field(default_factory=Original)
+    original: OriginalTargets = field(default_factory=OriginalTargets)
     placeholders: Mapping[str, Placeholder] = field(default_factory=dict)
 
     @property

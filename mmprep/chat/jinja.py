@@ -16,7 +16,7 @@ _OF_DICTS = frozenset(dir(dict))
 _OF_LOOPS = frozenset({"first", "last", "index", "index0"})
 
 
-class _Generation(Extension):
+class _GenerationTag(Extension):
     """Accepts `{% generation %}` blocks. Targets come from spans, so they change nothing."""
 
     tags = {"generation"}  # noqa: RUF012
@@ -63,7 +63,7 @@ def compile_template(source: str, now: datetime) -> Callable[..., str]:
 
 def _environment(now: datetime) -> jinja2.Environment:
     environment = _Sandbox(
-        trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols]
+        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
     )
     environment.filters["tojson"] = _to_json
     environment.globals.update(raise_exception=_refuse, strftime_now=now.strftime)

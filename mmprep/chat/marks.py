@@ -22,16 +22,16 @@ within it and around nothing that is blank, for templates that look at the text.
 _Purpose = Literal["text", "reasoning", "call"]
 
 
-class _Piece(NamedTuple):
+class _MarkedText(NamedTuple):
     turn: int
     purpose: _Purpose
     media: Media | None
 
 
 @dataclass
-class Marks:
+class TextMarkers:
     style: _Style
-    pieces: list[_Piece] = field(default_factory=list)
+    pieces: list[_MarkedText] = field(default_factory=list)
 
     def put(
         self, text: str, turn: int, purpose: _Purpose = "text", media: Media | None = None
@@ -42,7 +42,7 @@ class Marks:
         if self.style == "sparing" and not core:
             return text
         lead = text.index(core) if core else len(text)
-        self.pieces.append(_Piece(turn, purpose, media))
+        self.pieces.append(_MarkedText(turn, purpose, media))
         marked = f"\ud800{len(self.pieces) - 1}\ud801{core}\ud802"
         return text[:lead] + marked + text[lead + len(core) :]
 
@@ -53,7 +53,7 @@ class Marks:
         return f"{match[1] or ''}{reasoning}</think>{self.put(match[3], turn)}"
 
 
-def marked_call(call: dict[str, Any], turn: int, marks: Marks) -> dict[str, Any]:
+def marked_call(call: dict[str, Any], turn: int, marks: TextMarkers) -> dict[str, Any]:
     """The name anchors a call. Each template spells the arguments in its own way."""
     function = call.get("function")
     if not (isinstance(function, dict) and isinstance(name := function.get("name"), str)):
@@ -62,7 +62,7 @@ def marked_call(call: dict[str, Any], turn: int, marks: Marks) -> dict[str, Any]
 
 
 def accounts_for(
-    pieces: Sequence[_Piece], rendered: Sequence[int], turns: Sequence[Turn], notes: set[str]
+    pieces: Sequence[_MarkedText], rendered: Sequence[int], turns: Sequence[Turn], notes: set[str]
 ) -> bool:
     """Whether each piece was rendered. Only the reasoning of earlier answers may be missing."""
     if list(rendered) == list(range(len(pieces))):

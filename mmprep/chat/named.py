@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from mmprep.chat.fixed import FixedTemplate
 from mmprep.chat.spans import Closing
-from mmprep.chat.targets import Original
+from mmprep.chat.targets import OriginalTargets
 
 _CHAT = "A chat between a curious {0} and an artificial intelligence assistant. "
 _POLITE = (
@@ -53,7 +53,7 @@ _V0 = FixedTemplate(
     Closing("\n###"),  # A newline alone could not tell the model to stop.
     _POLITE.format("human"),
     end="### ",
-    original=Original(header="### Assistant: ", user_header="### Human: "),
+    original=OriginalTargets(header="### Assistant: ", user_header="### Human: "),
 )
 _V1 = FixedTemplate(
     {"system": "{} ", "user": "USER: {} ", "assistant": "ASSISTANT: {}</s>"},
@@ -109,7 +109,7 @@ TEMPLATES = {
     "phi3": _PHI3,
     "llama3": replace(
         _LLAMA_3,
-        original=Original(
+        original=OriginalTargets(
             header="<|start_header_id|>assistant<|end_header_id|>\n\n",
             anywhere=("<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>"),
         ),
@@ -123,11 +123,11 @@ TEMPLATES = {
     "llama_3": replace(_LLAMA_3, system=_VISION, last_marker="<|end_of_text|>", position="line"),
     "qwen": replace(
         _CHATML,
-        original=Original(
+        original=OriginalTargets(
             "trailer", "<|im_start|>assistant\n", anywhere=("<|im_start|>", "<|im_end|>", "\n")
         ),
     ),
-    "qwen2-vl": replace(_CHATML, position="inline", original=Original("trailer")),
+    "qwen2-vl": replace(_CHATML, position="inline", original=OriginalTargets("trailer")),
     "internvl2_5": replace(_CHATML, system=_INTERNVL, bos=True, position="apart"),
     "internvit_qwen3": replace(_CHATML, system="", bos=True, position="apart"),
 }

@@ -7,7 +7,7 @@ from itertools import accumulate, pairwise
 
 from mmprep.chat.segments import EXCHANGE, Segment, Template, text_of
 from mmprep.chat.template import ChatTemplate
-from mmprep.chat.tokenizer import Range
+from mmprep.chat.tokenizer import CharRange
 from mmprep.errors import BadSample
 from mmprep.sample import Text, Turn
 
@@ -36,8 +36,8 @@ class TurnRanges:
     """In characters."""
 
     turn: Turn
-    content: Range
-    end_marker: Range
+    content: CharRange
+    end_marker: CharRange
     end: int
 
 
@@ -87,7 +87,7 @@ def _leading_spaces(text: str) -> str:
     return text[: len(text) - len(text.lstrip())]
 
 
-def segment_ranges(segments: Sequence[Segment]) -> list[Range]:
+def segment_ranges(segments: Sequence[Segment]) -> list[CharRange]:
     return list(pairwise(accumulate((len(segment.text) for segment in segments), initial=0)))
 
 
@@ -95,7 +95,7 @@ def turn_ranges(
     text: str, segments: Sequence[Segment], turns: Sequence[Turn], framing: Framing
 ) -> list[TurnRanges]:
     """In the order of the rendering. Markers are looked for in the template's own text only."""
-    contents: dict[int, Range] = {}
+    contents: dict[int, CharRange] = {}
     for segment, (start, end) in zip(segments, segment_ranges(segments), strict=True):
         if segment.turn is not None:
             contents[segment.turn] = contents.get(segment.turn, (start, end))[0], end
@@ -124,7 +124,7 @@ def turn_ranges(
     return result
 
 
-def _answer_start(text: str, gap: Range, stop: int, turn: Turn, framing: Framing) -> int:
+def _answer_start(text: str, gap: CharRange, stop: int, turn: Turn, framing: Framing) -> int:
     """`gap` lies between the previous turn and this one's own text, which ends at `stop`."""
     asked = len(framing.prompt) > len(framing.header) and framing.prompt
     # The model is given this, such as an open or empty reasoning, and never says it.

@@ -13,7 +13,7 @@ from mmprep.sample import Turn
 
 
 @dataclass(frozen=True)
-class Original:
+class OriginalTargets:
     """How the code that a template comes from departs from "each answer and its end marker"."""
 
     through: Literal["marker", "next token", "trailer"] = "marker"
@@ -34,7 +34,7 @@ def find_targets(
     tokens: Tokens,
     turns: Sequence[TurnRanges],
     which: str,
-    original: Original,
+    original: OriginalTargets,
     anywhere: Sequence[int],
 ) -> NDArray[np.bool_]:
     """`anywhere` holds the ids of `original.anywhere`."""

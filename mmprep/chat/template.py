@@ -9,7 +9,7 @@ from typing import Any, Literal
 from msgspec.structs import replace
 
 from mmprep.chat.jinja import compile_template
-from mmprep.chat.marks import MARKED, Marks, accounts_for, marked_call
+from mmprep.chat.marks import MARKED, TextMarkers, accounts_for, marked_call
 from mmprep.chat.segments import Placeholder, Segment, Tools, kind_of
 from mmprep.errors import BadSample
 from mmprep.sample import Media, Role, Text, Turn
@@ -35,7 +35,7 @@ class ChatTemplate:
         ):
             self._check_fields(turns, tools, plain, notes)
         for style in ("whole", "trimmed", "sparing"):
-            marks = Marks(style)
+            marks = TextMarkers(style)
             texts = MARKED.split(self._run(turns, tools, marks))
             numbers = [int(number) for number in texts[1::3]]
             del texts[1::3]
@@ -54,10 +54,10 @@ class ChatTemplate:
 
     def plain(self, turns: Sequence[Turn], tools: Tools = None, prompt: bool = False) -> str:
         """With `prompt`, followed by what asks the model to answer."""
-        return self._run(turns, tools, Marks("none"), prompt)
+        return self._run(turns, tools, TextMarkers("none"), prompt)
 
     def message(self, role: Role, text: str) -> dict[str, Any]:
-        return self._message(Turn(role, [Text(text)]), 0, Marks("none"))
+        return self._message(Turn(role, [Text(text)]), 0, TextMarkers("none"))
 
     def _check_fields(
         self, turns: Sequence[Turn], tools: Tools, plain: str, notes: set[str]
@@ -77,7 +77,9 @@ class ChatTemplate:
                 if without == plain:
                     notes.add(UNUSED.format(f"a turn's {name}"))
 
-    def _run(self, turns: Sequence[Turn], tools: Tools, marks: Marks, prompt: bool = False) -> str:
+    def _run(
+        self, turns: Sequence[Turn], tools: Tools, marks: TextMarkers, prompt: bool = False
+    ) -> str:
         messages = [self._message(turn, number, marks) for number, turn in enumerate(turns)]
         source = self.source
         if self.video_source and any(
@@ -98,7 +100,7 @@ class ChatTemplate:
                 f"the chat template refuses this conversation ({error}); adapt its turns",
             ) from None
 
-    def _message(self, turn: Turn, number: int, marks: Marks) -> dict[str, Any]:
+    def _message(self, turn: Turn, number: int, marks: TextMarkers) -> dict[str, Any]:
         put, parts = marks.put_answer if turn.role == "assistant" else marks.put, []
         for part in turn.content:
             if isinstance(part, Text):

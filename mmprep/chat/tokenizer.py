@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from mmprep.chat.words import Rows, WordCache
 from mmprep.errors import BadSample
 
-Range = tuple[int, int]
+CharRange = tuple[int, int]
 """Start and end."""
 _END = itemgetter(1)
 
@@ -29,7 +29,7 @@ class Tokens:
     def __len__(self) -> int:
         return len(self.ids)
 
-    def covering(self, start: int, end: int) -> Range:
+    def covering(self, start: int, end: int) -> CharRange:
         """The tokens that overlap these characters."""
         first = bisect_right(self.ends, start)
         return first, bisect_left(self.starts, end) if end > start else first
@@ -88,7 +88,7 @@ class Tokenizer:
     def encode(
         self,
         text: str,
-        literal: Sequence[Range],
+        literal: Sequence[CharRange],
         affixes: Affixes,
         sentinels: Sequence[tuple[int, int, int]] = (),
     ) -> tuple[Tokens, set[str]]:
@@ -109,7 +109,7 @@ class Tokenizer:
         return Tokens(rows[:, 0], rows[:, 1].data, rows[:, 2].data), all_typed
 
     def _piece(
-        self, text: str, start: int, end: int, literal: Sequence[Range]
+        self, text: str, start: int, end: int, literal: Sequence[CharRange]
     ) -> tuple[Rows, set[str]]:
         rows = self._words.rows(text[start:end]) if self.by_words else None
         if rows is None:
@@ -149,7 +149,7 @@ class Tokenizer:
         ]
 
     def _retokenise(
-        self, text: str, piece: Range, rows: Rows, own: list[int], typed: list[int]
+        self, text: str, piece: CharRange, rows: Rows, own: list[int], typed: list[int]
     ) -> Rows:
         """Encode again, whole, each run between the template's control tokens that needs it."""
         pieces = []

@@ -16,7 +16,7 @@ from mmprep.cli.run import RunCommand, run, schema
 from mmprep.encode.settings import EncodeSettings
 from mmprep.errors import RunError, SettingsError
 from mmprep.ingest.settings import IngestSettings
-from mmprep.jobs.options import ENCODE_ONLY, RunOptions, Step
+from mmprep.jobs.options import ENCODE_ONLY, ArrayStep, RunOptions
 from mmprep.pack.settings import PackSettings
 
 if TYPE_CHECKING:
@@ -28,7 +28,9 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-Output = Annotated[str, typer.Option("--output", "-o", metavar="DIR", help="The output folder.")]
+OutputOption = Annotated[
+    str, typer.Option("--output", "-o", metavar="DIR", help="The output folder.")
+]
 
 
 def _print_version(wanted: bool) -> None:
@@ -47,7 +49,7 @@ def _options(
     pass
 
 
-def _take(step: Step, stage: "Stage[Any, Any]", output: str, options: RunOptions) -> None:
+def _run_step(step: ArrayStep, stage: "Stage[Any, Any]", output: str, options: RunOptions) -> None:
     from mmprep.format.tables import forgo_pandas
     from mmprep.jobs.run import plan_stage, run_share, run_stage
 
@@ -70,33 +72,33 @@ def ingest(
             "files, folders, globs or URLs; - for a pipe."
         ),
     ],
-    output: Output,
+    output: OutputOption,
     settings: IngestSettings,
     options: RunOptions,
-    step: Step,
+    step: ArrayStep,
 ) -> None:
     """Read annotations into samples, and find their media."""
-    from mmprep.ingest.stage import Ingest
+    from mmprep.ingest.stage import IngestStage
 
-    _take(step, Ingest(files, settings), output, options)
+    _run_step(step, IngestStage(files, settings), output, options)
 
 
 @app.command(cls=Sectioned)
 @with_flags()
 def encode(
     samples: Annotated[str, typer.Argument(help="The output of ingest.")],
-    output: Output,
+    output: OutputOption,
     settings: EncodeSettings,
     options: RunOptions,
-    step: Step,
+    step: ArrayStep,
 ) -> None:
     """Tokenise, label and decode samples for one model.
 
     Budgets that are not given are the checkpoint's own.
     """
-    from mmprep.encode.stage import Encode
+    from mmprep.encode.stage import EncodeStage
 
-    _take(step, Encode(samples, settings), output, options)
+    _run_step(step, EncodeStage(samples, settings), output, options)
 
 
 @app.command(cls=Sectioned)
@@ -109,7 +111,7 @@ def pack(
             "--token-budget, weights are shares of it. NAME=DIR names one."
         ),
     ],
-    output: Output,
+    output: OutputOption,
     held_out: Annotated[
         list[str],
         typer.Option(
@@ -121,15 +123,15 @@ def pack(
     ],
     settings: PackSettings,
     options: RunOptions,
-    step: Step,
+    step: ArrayStep,
 ) -> None:
     """Pack encoded samples into fixed-length rows in WebDataset shards."""
     from mmprep.pack.mixture import Input
-    from mmprep.pack.stage import Pack
+    from mmprep.pack.stage import PackStage
 
     mixture = [Input.parse(folder) for folder in folders]
     mixture += [Input.parse(folder, held_out=True) for folder in held_out]
-    _take(step, Pack(mixture, settings), output, options)
+    _run_step(step, PackStage(mixture, settings), output, options)
 
 
 app.command(cls=RunCommand)(run)
@@ -160,7 +162,7 @@ def verify(
     model: Annotated[str | None, typer.Option(help="For that, the checkpoint if it moved.")] = None,
 ) -> None:
     """Check every file, count and record of a stage's output. Exit 0 only if it is whole."""
-    from mmprep.report.verify.command import verify
+    from mmprep.verify.command import verify
 
     lines = verify(folder, _show, against_processor or 0, inputs or (), model, make_progress())
     say("\n".join(lines))

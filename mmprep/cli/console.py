@@ -6,8 +6,8 @@ import time
 from datetime import timedelta
 
 from mmprep.format.manifest import Manifest
+from mmprep.inspect.summary import summarise
 from mmprep.jobs.progress import Progress
-from mmprep.report.summary import summarise
 
 _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
 

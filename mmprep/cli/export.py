@@ -22,7 +22,7 @@ def export(
     ] = False,
 ) -> None:
     """Save the transformers processor that matches the data, for serving."""
-    from mmprep.encode.export import export_processor
+    from mmprep.export.command import export_processor
 
     warnings = export_processor(folder, output, source=source, model=model, overwrite=overwrite)
     say(f"export {output}: the processor of {folder}")

@@ -13,12 +13,12 @@ from mmprep import storage
 from mmprep.cli.console import say
 from mmprep.errors import SettingsError
 from mmprep.format.manifest import EncodeManifest
-from mmprep.jobs.progress import amount
+from mmprep.inspect.outputs import StageOutput, open_output
+from mmprep.jobs.progress import format_bytes
 from mmprep.pack.settings import PackSettings
-from mmprep.report.folders import Output, open_output
 
 if TYPE_CHECKING:
-    from mmprep.report.terminal import Terminal
+    from mmprep.inspect.terminal import Terminal
 
 
 def inspect(
@@ -72,31 +72,31 @@ def inspect(
     if jsonl:
         _print_records(output, limit)
         return
-    from mmprep.report import printing, selection
-    from mmprep.report.overview import overview
-    from mmprep.report.vocabulary import vocabulary_of
+    from mmprep.inspect import lookup, terminal
+    from mmprep.inspect.overview import overview
+    from mmprep.inspect.vocabulary import vocabulary_of
 
-    chosen = list[selection.Chosen]()
+    chosen = list[lookup.Chosen]()
     if id is not None:
-        chosen += selection.with_id(output.folder, output.finished(), id, limit or 1)
+        chosen += lookup.with_id(output.folder, output.finished(), id, limit or 1)
     elif pack is not None:
-        chosen += selection.in_pack(output.folder, output.finished(), pack)
+        chosen += lookup.in_pack(output.folder, output.finished(), pack)
     blocks = overview(output, seq_len or (), align) if html or not chosen else []
     if html:
-        from mmprep.report.page.build import page
+        from mmprep.inspect.html.page import page
 
         _write(html, page(output, blocks, chosen, limit, model, sp_size).encode())
     elif chosen:
         vocabulary = vocabulary_of(output.finished(), model)
-        _print(printing.sample_lines(_terminal(), chosen, vocabulary))
+        _print(terminal.sample_lines(_terminal(), chosen, vocabulary))
     else:
-        _print(printing.overview_lines(_terminal(), output, blocks))
+        _print(terminal.overview_lines(_terminal(), output, blocks))
 
 
 def _terminal() -> "Terminal":
     from rich.console import Console
 
-    from mmprep.report.terminal import Terminal
+    from mmprep.inspect.terminal import Terminal
 
     console = Console()
     return Terminal(colour=bool(console.color_system) and not console.no_color)
@@ -114,15 +114,15 @@ def _write(path: str, data: bytes) -> None:
             file.write(data)
     except OSError as error:
         raise SettingsError(f"--html cannot be written ({error}); name another file") from None
-    say(f"wrote {path} ({amount(len(data))})")
+    say(f"wrote {path} ({format_bytes(len(data))})")
 
 
-def _can_be_planned(output: Output) -> bool:
+def _can_be_planned(output: StageOutput) -> bool:
     return isinstance(output.manifest, EncodeManifest) and not output.manifest.model.generation
 
 
-def _print_records(output: Output, limit: int | None) -> None:
-    from mmprep.report.records import records
+def _print_records(output: StageOutput, limit: int | None) -> None:
+    from mmprep.inspect.jsonl import records
 
     for record in islice(records(output.folder, output.finished()), limit):
         sys.stdout.buffer.write(msgspec.json.encode(record) + b"\n")

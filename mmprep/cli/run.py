@@ -51,7 +51,7 @@ def run(
     where a message advises --media-root DIR, write `media_root: DIR`.
     """
     from mmprep.recipe import load_recipe, run_recipe
-    from mmprep.recipe.forecast import forecast
+    from mmprep.recipe.dry_run import forecast
 
     sources = {name: context.get_parameter_source(name) for name in options.__struct_fields__}
     given = [name for name, source in sources.items() if source and source.name == "COMMANDLINE"]

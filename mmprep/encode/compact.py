@@ -7,9 +7,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from mmprep.format.compact import ORIGINAL, Output, Pictures, Plan, Recipe, Sound
+from mmprep.format.compact import (
+    ORIGINAL,
+    DecodePlan,
+    DecodeRecipe,
+    MelRecipe,
+    PixelRecipe,
+    TensorRecipe,
+)
 from mmprep.format.meta import DECODED
-from mmprep.format.records import Fresh, media_file
+from mmprep.format.records import ArrayMember, media_file
 from mmprep.media.source import HeldAudio, HeldImage, open_source
 from mmprep.sample import Audio, Image, Media, Video
 
@@ -22,15 +29,18 @@ _MOST_HELD = 32 << 20
 @dataclass(frozen=True)
 class Stored:
     tensors: dict[str, NDArray[Any]]
-    recipe: Recipe | None = None
+    recipe: DecodeRecipe | None = None
 
     @property
     def encoding(self) -> str:
         return ORIGINAL if self.recipe else DECODED
 
-    def members(self, number: int) -> dict[str, Fresh]:
+    def members(self, number: int) -> dict[str, ArrayMember]:
         """For the document's item of this number."""
-        return {name: Fresh.of(media_file(number, name), own) for name, own in self.tensors.items()}
+        return {
+            name: ArrayMember.of(media_file(number, name), own)
+            for name, own in self.tensors.items()
+        }
 
 
 def held(media: Media) -> Media:
@@ -48,14 +58,14 @@ def held(media: Media) -> Media:
 def smallest(
     media: Media,
     tensors: dict[str, NDArray[Any]],
-    plan: Plan,
+    plan: DecodePlan,
     frames: list[int] | None,
     decoder: str,
 ) -> Stored:
     """`frames` are a video's kept ones."""
-    from mmprep.media.listed import listed_frames  # Text needs no decoder.
+    from mmprep.media.video.listed import listed_frames
 
-    made = ["mel"] if isinstance(plan, Sound) else list(plan)
+    made = ["mel"] if isinstance(plan, MelRecipe) else list(plan)
     files, numbers = [media], frames if isinstance(media, Video) and frames else [0]
     is_video = isinstance(media, Video)
     if isinstance(media, Video) and (listed := listed_frames(media)):
@@ -73,8 +83,8 @@ def smallest(
             pieces.append(source.read())
     kept = {name: tensor for name, tensor in tensors.items() if name not in made}
     kept[ORIGINAL] = np.frombuffer(b"".join(pieces), np.uint8)
-    if isinstance(plan, Sound):
+    if isinstance(plan, MelRecipe):
         return Stored(kept, plan)
-    outputs = {name: Output(tensors[name].shape, plan[name]) for name in made}
+    outputs = {name: TensorRecipe(tensors[name].shape, plan[name]) for name in made}
     ends = None if is_video else list(accumulate(map(len, pieces)))
-    return Stored(kept, Pictures(outputs, numbers, ends, decoder if is_video else "av"))
+    return Stored(kept, PixelRecipe(outputs, numbers, ends, decoder if is_video else "av"))

@@ -9,7 +9,7 @@ from mmprep.chat.arrange import arranged, as_exchange
 from mmprep.chat.tokenizer import Tokenizer
 from mmprep.encode.record import with_turns
 from mmprep.errors import BadSample
-from mmprep.models.model import Form, Model
+from mmprep.models.model import Model, Renderer
 from mmprep.sample import Media, Sample, Text, Turn
 
 _MOST_NAMED = 6
@@ -31,7 +31,7 @@ def without_system(sample: Sample, notes: set[str]) -> Sample:
     return with_turns(sample, kept)
 
 
-def prepared(turns: list[Turn], model: Model) -> tuple[Form, list[Turn]]:
+def prepared(turns: list[Turn], model: Model) -> tuple[Renderer, list[Turn]]:
     """The form for these turns, and the turns as its template gets them."""
     settings, form = model.settings, model.document
     turns = [

@@ -8,7 +8,7 @@ from itertools import groupby
 
 from msgspec.structs import replace
 
-from mmprep.chat.boxes import BoxFormat, Place
+from mmprep.chat.boxes import BoxFormat, ScaledBox
 from mmprep.chat.segments import kind_of
 from mmprep.chat.targets import is_answer
 from mmprep.encode.media import MediaEncoder
@@ -16,10 +16,10 @@ from mmprep.errors import BadSample
 from mmprep.format.compact import Steps
 from mmprep.format.layouts import Tiles
 from mmprep.format.meta import Mark
-from mmprep.media.orientation import UPRIGHT
+from mmprep.media.image import UPRIGHT
 from mmprep.media.source import name_of
 from mmprep.models.model import Context, EncodedMedia, Model
-from mmprep.models.parts.places import Coordinates, View, upright, views
+from mmprep.models.parts.coordinates import Coordinates, Projection, projections, upright
 from mmprep.sample import Box, Image, Media, Part, Points, Text, Turn, Video
 
 _NUMBER = r"\s*-?\d+(?:\.\d+)?\s*"
@@ -50,7 +50,7 @@ def with_places_as_text(
     boxes, marks = model.boxes, defaultdict[int, list[Mark]](list)
     seen = [part for turn in turns for part in turn.content if isinstance(part, Image | Video)]
 
-    def places(prompt: Box | Points) -> Iterator[Place]:
+    def places(prompt: Box | Points) -> Iterator[ScaledBox]:
         media = seen[prompt.of]
         item, name = encoder.encode(media, context := contexts[id(media)]), name_of(media)
         _require_writable(prompt, boxes, name)
@@ -59,7 +59,7 @@ def with_places_as_text(
         for place in upright(prompt, size, context.turn(item.orientation), name):
             inside = tuple(min(max(v, 0), size[1 - i % 2]) for i, v in enumerate(place))
             shares = _kept(told.shares(inside), name, notes)
-            yield Place(shares, told.size, prompt.label)
+            yield ScaledBox(shares, told.size, prompt.label)
             marks[id(media)].append(Mark(_clipped(shown.shares(inside), 6), prompt.label))
 
     def written(turn: Turn) -> list[Part]:
@@ -102,7 +102,7 @@ def _canvases(item: EncodedMedia) -> list[Steps] | None:
     return None
 
 
-def _views(media: Media, item: EncodedMedia, model: Model) -> tuple[View, View]:
+def _views(media: Media, item: EncodedMedia, model: Model) -> tuple[Projection, Projection]:
     if not (canvases := _canvases(item)):
         raise BadSample(
             "unsupported_media",
@@ -113,7 +113,7 @@ def _views(media: Media, item: EncodedMedia, model: Model) -> tuple[View, View]:
     tiled = None
     if isinstance(layout, Tiles) and grid:
         tiled = grid[0] * layout.size, grid[1] * layout.size
-    return views(item.facts["source_size"], canvases, tiled)
+    return projections(item.facts["source_size"], canvases, tiled)
 
 
 def _clipped(shares: Coordinates, digits: int = 12) -> Coordinates:
@@ -157,4 +157,6 @@ def note_doubts(
 
 def _is_resized(item: EncodedMedia) -> bool:
     size = item.facts.get("source_size", (0, 0))
-    return any(View.of(size, steps) != View(size) for steps in (_canvases(item) or ())[:1])
+    return any(
+        Projection.of(size, steps) != Projection(size) for steps in (_canvases(item) or ())[:1]
+    )

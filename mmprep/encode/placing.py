@@ -8,12 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mmprep.chat.segments import Segment, kind_of
-from mmprep.chat.tokenizer import Range, Tokens
+from mmprep.chat.tokenizer import CharRange, Tokens
 from mmprep.encode.media import MediaEncoder, reference
 from mmprep.errors import BadSample
 from mmprep.format.meta import Mark, MediaItem
-from mmprep.format.records import Fresh
-from mmprep.models.model import EncodedMedia, Form, Model
+from mmprep.format.records import ArrayMember
+from mmprep.models.model import EncodedMedia, Model, Renderer
 from mmprep.sample import Media
 
 
@@ -24,12 +24,12 @@ class Placed:
     media: Media
     kind: str
     encoded: EncodedMedia
-    block: Range
+    block: CharRange
     """In characters, with the markers around it."""
 
 
 def write_prompts(
-    segments: Sequence[Segment], encoded: Sequence[EncodedMedia], form: Form, model: Model
+    segments: Sequence[Segment], encoded: Sequence[EncodedMedia], form: Renderer, model: Model
 ) -> list[Placed]:
     """Replace each placeholder by its item's prompt."""
     placed, items, start = [], iter(encoded), 0
@@ -93,8 +93,8 @@ def media_items(
     run_starts: Sequence[int],
     marks: Mapping[int, list[Mark]],
     encoder: MediaEncoder,
-) -> tuple[list[MediaItem], list[Fresh]]:
-    items, tensors, starts = [], list[Fresh](), iter(run_starts)
+) -> tuple[list[MediaItem], list[ArrayMember]]:
+    items, tensors, starts = [], list[ArrayMember](), iter(run_starts)
     for number, item in enumerate(placed):
         stored = encoder.stored(item.media, item.encoded)
         own = stored.members(number)

@@ -1,8 +1,8 @@
 """Dividing the samples into parts of similar work, from their media's counts and sizes alone."""
 
-import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -11,8 +11,8 @@ import numpy as np
 from mmprep import storage
 from mmprep.format.manifest import IngestManifest
 from mmprep.format.samples import read_media_work
-from mmprep.jobs.stage import Plan, Sizing
-from mmprep.jobs.tally import Tally, probe_rows, spread_rows
+from mmprep.jobs.stage import Growth, StagePlan
+from mmprep.jobs.tally import Tally, spread_rows
 
 # Rough milliseconds. A sample's text counts as 1.
 _COST = {"image": 30, "video": 150, "audio": 15, "tensor": 15}
@@ -24,9 +24,7 @@ _LEAST_WORK = 1000
 _MOST_WORK = 30_000
 """A part is what an interruption loses, and what the last worker is left alone with."""
 _PARTS_WANTED = 256
-_PROBE_PART = 8
-_SIZED_ONE_IN = 25
-"""Samples that are encoded twice to estimate the size of a run that is too short for a probe."""
+_TRIAL_PART = 8
 
 
 @dataclass(frozen=True)
@@ -41,9 +39,9 @@ class EncodePart:
 
 
 def plan_encoding(
-    folder: str, manifest: IngestManifest, seed: int, limit: int | None, smaller: str
-) -> Plan[EncodePart]:
-    """Of the first `limit` samples. `smaller` says how to get a smaller output."""
+    folder: str, manifest: IngestManifest, seed: int, limit: int | None, remedy: str
+) -> StagePlan[EncodePart]:
+    """Of the first `limit` samples. `remedy` says how to get a smaller output."""
     counts, total = dict[str, int](), sum(part.count or 0 for part in manifest.parts)
     left = chosen = min(total, limit or total)
     for part in manifest.parts:
@@ -59,17 +57,12 @@ def plan_encoding(
         )
 
     weighed = list(storage.each(weigh, counts, folder))
-    sizes = list(counts.values())
-    probe = list(_trials(list(counts), probe_rows(sizes, seed)))
-    tried = () if probe else spread_rows(sizes, math.ceil(chosen / _SIZED_ONE_IN), seed)
-    return Plan(
+    return StagePlan(
         _parts(dict(zip(counts, (cost for cost, _ in weighed), strict=True))),
         "samples",
-        probe,
+        partial(_sample_parts, counts, seed),
         Tally(unselected=total - chosen),
-        sizing=Sizing(
-            list(_trials(list(counts), tried)), 10**6 * sum(most for _, most in weighed), smaller
-        ),
+        growth=Growth(10**6 * sum(most for _, most in weighed), remedy),
     )
 
 
@@ -95,7 +88,10 @@ def _parts(costs: Mapping[str, Any]) -> list[EncodePart]:
     return parts
 
 
-def _trials(paths: Sequence[str], drawn: Iterable[tuple[int, list[int]]]) -> Iterator[EncodePart]:
-    for number, rows in drawn:
-        for start in range(0, len(rows), _PROBE_PART):
-            yield EncodePart(0, paths[number], rows[start : start + _PROBE_PART])
+def _sample_parts(counts: Mapping[str, int], seed: int, many: int) -> list[EncodePart]:
+    """Given the samples of each table."""
+    paths, parts = list(counts), list[EncodePart]()
+    for table, rows in spread_rows(list(counts.values()), many, seed):
+        for start in range(0, len(rows), _TRIAL_PART):
+            parts.append(EncodePart(len(parts), paths[table], rows[start : start + _TRIAL_PART]))
+    return parts

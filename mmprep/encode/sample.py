@@ -30,23 +30,23 @@ from mmprep.encode.record import with_source_rate
 from mmprep.errors import BadSample
 from mmprep.format.manifest import digest
 from mmprep.format.meta import IGNORE, Document, Mark, Meta, TurnSpans
-from mmprep.format.records import Fresh, token_members
+from mmprep.format.records import ArrayMember, token_members
 from mmprep.models.model import Model
 from mmprep.sample import Sample, Turn
 
 
 @dataclass(frozen=True)
-class Encoded:
+class EncodedDocument:
     meta: Meta
-    tokens: list[Fresh]
-    tensors: list[Fresh]
+    tokens: list[ArrayMember]
+    tensors: list[ArrayMember]
     length: int
     targets: int
 
 
 def encode_sample(
     sample: Sample, model: Model, notes: set[str], seed: int = 0, compact: bool = False
-) -> list[Encoded]:
+) -> list[EncodedDocument]:
     """One document, or both of a preference pair. Adds to `notes` what the summary should count."""
     sample = with_source_rate(sample)
     if model.settings.system_mode != "keep":
@@ -74,7 +74,7 @@ def _encode(
     model: Model,
     encoder: MediaEncoder,
     notes: set[str],
-) -> Encoded:
+) -> EncodedDocument:
     shared = len(sample.messages) if role else 0  # Of a pair, only the endings are targets.
     turns = [replace(turn, train=False) for turn in turns[:shared]] + turns[shared:]
     tools = sample.tools or model.tools
@@ -125,7 +125,7 @@ def _encode(
     document = document_of(sample, role, _turn_spans(tokens, ranges))
     meta = Meta([document], items, {name: fresh.member for name, fresh in members.items()})
     targets = int(np.count_nonzero(arrays["labels"] != IGNORE))
-    return Encoded(meta, list(members.values()), tensors, len(tokens), targets)
+    return EncodedDocument(meta, list(members.values()), tensors, len(tokens), targets)
 
 
 def _labels(

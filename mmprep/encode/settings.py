@@ -3,18 +3,43 @@
 import json
 import os.path
 import re
-from typing import Annotated, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Literal, Self
 
-from msgspec import Meta
+from msgspec import Meta, defstruct, structs
 
 from mmprep import storage
 from mmprep.chat.options import is_inline, read_tools
-from mmprep.encode.generation.settings import GenerationSettings
+from mmprep.generation.settings import GenerationSettings
+from mmprep.models.settings import ModelSettings
+from mmprep.settings import PATH, Inapplicable
+
+_FOR_GENERATORS = [
+    field
+    for field in structs.fields(GenerationSettings)
+    if field.name not in ModelSettings.__struct_fields__
+]
+
+if TYPE_CHECKING:
+
+    class _ForEither(ModelSettings, GenerationSettings, frozen=True, kw_only=True): ...
+
+else:  # A Struct can have only one base with fields.
+    _ForEither = defstruct(
+        "_ForEither",
+        [(field.name, field.type, field.default) for field in _FOR_GENERATORS],
+        bases=(ModelSettings,),
+        frozen=True,
+        kw_only=True,
+    )
 
 
-class EncodeSettings(GenerationSettings, frozen=True, kw_only=True):
+class EncodeSettings(_ForEither, frozen=True, kw_only=True):
+    """Those for a language model, those for a video generator, and the stage's own."""
+
     model: Annotated[
-        str, Meta(min_length=1, description="A Hugging Face model name or a checkpoint folder.")
+        str,
+        PATH,
+        Meta(min_length=1, description="A Hugging Face model name or a checkpoint folder."),
     ]
     store: Annotated[
         Literal["decoded", "compact"],
@@ -27,6 +52,18 @@ class EncodeSettings(GenerationSettings, frozen=True, kw_only=True):
         Annotated[int, Meta(ge=1)] | None,
         Meta(description="For a trial run: encode only the first N samples."),
     ] = None
+
+    def for_generation(self) -> GenerationSettings:
+        return GenerationSettings.pick(structs.asdict(self))
+
+    def inapplicable(self) -> Inapplicable:
+        """As far as that is known before the model is loaded."""
+        if not self.generate:
+            names = [field.name for field in _FOR_GENERATORS]
+            return dict.fromkeys(names, "a language model; add --generate video")
+        shared = GenerationSettings.__struct_fields__
+        names = [name for name in ModelSettings.__struct_fields__ if name not in shared]
+        return dict.fromkeys(names, "--generate") | self.for_generation().inapplicable()
 
     def resolved(self, base: str) -> Self:
         """With an absolute path for each name that is a folder or file under `base`.

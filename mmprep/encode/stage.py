@@ -8,46 +8,69 @@ from importlib.util import find_spec
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
-from msgspec.structs import asdict
+from msgspec import structs
 
 from mmprep import storage
 from mmprep.encode.plan import EncodePart, plan_encoding
-from mmprep.encode.sample import Encoded, encode_sample
+from mmprep.encode.sample import EncodedDocument, encode_sample
 from mmprep.encode.settings import EncodeSettings
 from mmprep.errors import BadSample, SettingsError
 from mmprep.format.encoded import IndexRow, dump_index, index_name
 from mmprep.format.manifest import (
     EncodeManifest,
     IngestManifest,
+    Manifest,
     digest,
     read_manifest,
     require_whole,
 )
 from mmprep.format.records import end_tar, write_head, write_members
 from mmprep.format.samples import read_media_counts, read_samples
-from mmprep.jobs.part import PartOutput
-from mmprep.jobs.stage import Plan, Stage
+from mmprep.jobs.output import PartOutput
+from mmprep.jobs.stage import Stage, StagePlan
+from mmprep.models.budgets import Budgets
 from mmprep.models.model import Model
 from mmprep.sample import Sample
+from mmprep.settings import as_saved
 
 if TYPE_CHECKING:
-    from mmprep.encode.generation.generator import Generator
+    from mmprep.generation.encoder import GenerationEncoder
+
 
 _AHEAD = 8
 _AHEAD_BYTES = 4 << 20
+_PARTS_MET = {"image": ("image",), "video": ("video", "image"), "audio": ("audio", "speech")}
+"""The parts of a model whose budgets each kind of media may meet. Listed frames are images."""
 
 
-class Encode(Stage[EncodePart, EncodeManifest]):
+def load_encoder(settings: EncodeSettings) -> "Model | GenerationEncoder":
+    if settings.generate:
+        from mmprep.generation.load import load_generation_encoder
+
+        return load_generation_encoder(settings.model, settings.for_generation())
+    from mmprep.models.load import load_model
+
+    return load_model(settings.model, settings)
+
+
+class EncodeStage(Stage[EncodePart, EncodeManifest]):
     manifest_type = EncodeManifest
     patterns = ("part-*.tar", "part-*.parquet")
     settings: EncodeSettings
 
-    def __init__(self, samples: str, settings: EncodeSettings) -> None:
+    def __init__(
+        self,
+        samples: str,
+        settings: EncodeSettings,
+        encoder: "Model | GenerationEncoder | None" = None,
+    ) -> None:
+        """`encoder` is what `load_encoder` gives for the settings, if it is at hand."""
+        self._encoder = encoder
         self.samples = read_manifest(samples, IngestManifest)
         self.folder = storage.absolute(samples)
         require_whole(self.folder, self.samples)
         self._locations = (storage.join(self.folder, ""), *self.samples.locations)
-        settings.require_one_task()
+        settings.refuse(settings.inapplicable())
         self.settings = settings.resolved(os.getcwd())
         if settings.video_decoder == "decord" and not find_spec("decord"):
             raise SettingsError("--video-decoder decord needs it: pip install 'mmprep[decord]'")
@@ -57,33 +80,57 @@ class Encode(Stage[EncodePart, EncodeManifest]):
         """Text needs no torch. The first part is a guess: what it misses is imported later."""
         first = [storage.join(self.folder, part.name) for part in self.samples.parts[:1]]
         if self.settings.generate:
-            return __name__, "mmprep.encode.generation.generator"
+            return __name__, "mmprep.generation.encoder"
         if any(counts.any() for path in first for counts in read_media_counts(path).values()):
             return __name__, "mmprep.models.families", "torch"
         return (__name__,)
 
     @cached_property
-    def model(self) -> "Model | Generator":
+    def encoder(self) -> "Model | GenerationEncoder":
         """Loaded once, in the parent. Workers get it with the stage."""
-        if self.settings.generate:
-            from mmprep.encode.generation.load import load_generator
+        encoder = self._encoder or load_encoder(self.settings)
+        self.settings.refuse(encoder.inapplicable)
+        return encoder
 
-            return load_generator(self.settings.model, self.settings)
-        from mmprep.models.load import load_model
-
-        return load_model(self.settings.model, self.settings)
-
-    def plan(self) -> Plan[EncodePart]:
-        own = self.settings
-        smaller = "Lower the pixel, tile or frame budgets"
-        if own.store == "decoded":
-            smaller = "Add --store compact, or lower the pixel, tile or frame budgets"
-        return plan_encoding(self.folder, self.samples, own.seed, own.limit, smaller)
+    def plan(self) -> StagePlan[EncodePart]:
+        settings, remedy = self.settings, "Lower the pixel, tile or frame budgets"
+        if settings.store == "decoded":
+            remedy = "Add --store compact, or lower the pixel, tile or frame budgets"
+        return plan_encoding(self.folder, self.samples, settings.seed, settings.limit, remedy)
 
     def inputs(self) -> dict[str, Any]:
-        checkpoint = asdict(self.model.info)
+        checkpoint = as_saved(self.encoder.info)
         del checkpoint["settings"]  # They are compared by themselves.
         return {"samples": self.samples.digest(), "checkpoint": digest(checkpoint)}
+
+    def relabelled(self, old: Manifest) -> EncodeManifest | None:
+        """If only budgets differ, and they are for media that the samples do not have."""
+        if not (isinstance(old, EncodeManifest) and isinstance(model := self.encoder, Model)):
+            return None
+        settings, before = self.settings.saved(), self.settings.saved_defaults() | old.settings
+        changed = {name for name, value in settings.items() if before.get(name) != value}
+        if not changed or not changed <= set(Budgets.__struct_fields__):
+            return None
+        inputs, new = self.inputs(), model.info
+        if {**old.inputs, "checkpoint": ""} != {**inputs, "checkpoint": ""}:
+            return None
+        met = {part for kind in self._kinds() for part in _PARTS_MET.get(kind, ())}
+        if any(changed & set(part.budgets) for kind, part in model.media.items() if kind in met):
+            return None
+        idle = {kind: values for kind, values in new.processor.items() if kind not in met}
+        moved = structs.replace(
+            old.model, processor=old.model.processor | idle, settings=new.settings
+        )
+        if digest(moved) != digest(new):
+            return None
+        return structs.replace(old, settings=settings, inputs=inputs, model=new)
+
+    def _kinds(self) -> set[str]:
+        """Of media, as the model will see them."""
+        paths = [storage.join(self.folder, part.name) for part in self.samples.parts if part.count]
+        tables = storage.each(read_media_counts, paths, self.folder)
+        kinds = {kind for table in tables for kind, counts in table.items() if counts.any()}
+        return kinds | {"video"} if "image" in kinds and self.settings.image_as_video else kinds
 
     def run(self, part: EncodePart, out: PartOutput) -> None:
         name, index = f"part-{part.number:06d}.tar", list[IndexRow]()
@@ -96,19 +143,19 @@ class Encode(Stage[EncodePart, EncodeManifest]):
             out.list_part(name, tar, len(index))
             out.write_index(index_name(name), dump_index(index))
 
-    def _encode(self, sample: Sample, notes: set[str]) -> list[Encoded]:
+    def _encode(self, sample: Sample, notes: set[str]) -> list[EncodedDocument]:
         for file in sample.files():
             if storage.is_remote(file.path) and not storage.lies_under(file.path, self._locations):
                 raise BadSample(
                     "remote_media", f"{file.path[:200]} is a URL; ingest again with --allow-remote"
                 )
         compact = self.settings.store == "compact"
-        if not isinstance(self.model, Model):
-            return self.model.encode(sample, notes, compact)
-        return encode_sample(sample, self.model, notes, self.settings.seed, compact)
+        if not isinstance(self.encoder, Model):
+            return self.encoder.encode(sample, notes, compact)
+        return encode_sample(sample, self.encoder, notes, self.settings.seed, compact)
 
-    def finish(self, plan: Plan[EncodePart], **common: Any) -> EncodeManifest:
-        return EncodeManifest(**common, model=self.model.info)
+    def finish(self, plan: StagePlan[EncodePart], **common: Any) -> EncodeManifest:
+        return EncodeManifest(**common, model=self.encoder.info)
 
 
 def _read_ahead(samples: Iterable[Sample]) -> Iterator[Sample]:
@@ -125,7 +172,7 @@ def _read_ahead(samples: Iterable[Sample]) -> Iterator[Sample]:
     yield from waiting
 
 
-def _write(tar: storage.Writer, key: str, encoded: Encoded) -> IndexRow:
+def _write(tar: storage.Writer, key: str, encoded: EncodedDocument) -> IndexRow:
     offset, document, media = tar.size, encoded.meta.documents[0], encoded.meta.media
     write_head(tar, key, encoded.meta, encoded.tokens)
     head_size = tar.size - offset

@@ -28,15 +28,15 @@ Steps = tuple[Resize | Centre | Reverse, ...]
 """From an upright RGB picture to one canvas."""
 
 
-class Output(Struct):
+class TensorRecipe(Struct):
     """Each frame gives these canvases, which are cut row by row, until the tensor is full."""
 
     shape: tuple[int, ...]
     canvases: list[Steps]
 
 
-class Pictures(Struct, tag="pictures", tag_field="of", omit_defaults=True):
-    outputs: dict[str, Output]
+class PixelRecipe(Struct, tag="pictures", tag_field="of", omit_defaults=True):
+    outputs: dict[str, TensorRecipe]
     frames: list[int]
     """Of the video, or else of the images."""
     ends: list[int] | None = None
@@ -44,7 +44,7 @@ class Pictures(Struct, tag="pictures", tag_field="of", omit_defaults=True):
     decoder: str = "av"
 
 
-class Sound(Struct, tag="sound", tag_field="of", omit_defaults=True):
+class MelRecipe(Struct, tag="sound", tag_field="of", omit_defaults=True):
     """How a sound becomes `mel`. Lengths count samples."""
 
     rate: int
@@ -59,6 +59,6 @@ class Sound(Struct, tag="sound", tag_field="of", omit_defaults=True):
     clip: tuple[float, float | None] | None = None
 
 
-Recipe = Pictures | Sound
-Plan = Mapping[str, list[Steps]] | Sound
+DecodeRecipe = PixelRecipe | MelRecipe
+DecodePlan = Mapping[str, list[Steps]] | MelRecipe
 """How an item's tensors were made. For pictures, by tensor, the canvases of each frame."""

@@ -22,7 +22,7 @@ class TextEncoder(Struct, frozen=True):
     """The ids of a caption that was dropped."""
 
 
-class Generation(Struct, frozen=True):
+class GenerationInfo(Struct, frozen=True):
     text_encoders: tuple[TextEncoder, ...]
     conditioned: bool
     """Whether each sample has VACE's source, mask and references, even if they are not stored."""

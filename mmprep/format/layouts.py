@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from mmprep.format.generation import Generation
+from mmprep.format.generation import GenerationInfo
 
 
 class Normalisation(Struct, frozen=True):
@@ -111,7 +111,7 @@ class ModelInfo(Struct, frozen=True):
     """By kind, the budgets and geometry in effect, whether from the checkpoint or from flags."""
     added_tokens: dict[str, int] = {}
     """What encoding added to the tokenizer. The trainer must add the same, with these ids."""
-    generation: Generation | None = None
+    generation: GenerationInfo | None = None
     """Set if the samples are for a video generator, not a language model."""
     settings: dict[str, Any] | None = None
     """Those given of the settings that shape a sample, for `export`. Older folders have None."""

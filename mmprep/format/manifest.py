@@ -144,7 +144,7 @@ class PackManifest(Manifest, kw_only=True, tag="pack"):
         return [file for file in self.indexes if file.count is not None]
 
 
-class _Header(Struct):
+class _FormatHeader(Struct):
     format: int
     stage: str
     requires: list[str] = []
@@ -174,7 +174,7 @@ def read_any_manifest(folder: str) -> Manifest:
         )
     data = storage.read(path)
     try:
-        header = msgspec.json.decode(data, type=_Header)
+        header = msgspec.json.decode(data, type=_FormatHeader)
         unknown = sorted(set(header.requires) - FEATURES)
         if header.format > FORMAT or unknown:
             needs = ", ".join(unknown) or f"format {header.format}"

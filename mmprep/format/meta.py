@@ -4,7 +4,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from mmprep.format.compact import Pictures, Recipe
+from mmprep.format.compact import DecodeRecipe, PixelRecipe
 
 IGNORE = -100
 """The label of a token that is not a target."""
@@ -86,12 +86,12 @@ class MediaItem(Struct, omit_defaults=True):
     """What the model is told in place of `source_size`, if a budget made the image smaller."""
     marks: list[Mark] | None = None
     """The boxes and points that the text states of this item."""
-    recipe: Recipe | None = None
+    recipe: DecodeRecipe | None = None
     """If `encoding` is `original`."""
 
     def shape(self, name: str) -> tuple[int, ...]:
         """Of a tensor of pictures, however it is stored."""
-        made = self.recipe.outputs if isinstance(self.recipe, Pictures) else {}
+        made = self.recipe.outputs if isinstance(self.recipe, PixelRecipe) else {}
         return (made.get(name) or self.members[name]).shape
 
 

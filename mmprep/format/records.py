@@ -65,7 +65,7 @@ def _npy_header(dtype: np.dtype[Any], shape: tuple[int, ...]) -> tuple[bytes, st
 
 
 @dataclass(frozen=True)
-class Fresh:
+class ArrayMember:
     """A member that is still in memory."""
 
     member: Member
@@ -73,7 +73,7 @@ class Fresh:
     data: memoryview
 
     @classmethod
-    def of(cls, file: str, array: NDArray[Any]) -> "Fresh":
+    def of(cls, file: str, array: NDArray[Any]) -> "ArrayMember":
         array = np.ascontiguousarray(array, array.dtype.newbyteorder("<"))
         header, dtype = _npy_header(array.dtype, array.shape)
         data = array.reshape(-1).view(np.uint8).data
@@ -86,7 +86,7 @@ class Fresh:
 
 
 @dataclass(frozen=True)
-class Copied:
+class CopiedMember:
     """A member that lies in another tar."""
 
     member: Member
@@ -96,19 +96,22 @@ class Copied:
     def write(self, out: storage.Writer) -> None:
         out.copy(self.path, self.offset, self.member.size, self.member.crc32)
 
-    def fetched(self) -> Fresh:
+    def fetched(self) -> ArrayMember:
         data = storage.read_range(self.path, self.offset, self.member.size)
-        return Fresh(self.member, b"", memoryview(data))
+        return ArrayMember(self.member, b"", memoryview(data))
 
 
-def fetched_together(members: Sequence[Copied]) -> Iterable[Fresh | Copied]:
+def fetched_together(members: Sequence[CopiedMember]) -> Iterable[ArrayMember | CopiedMember]:
     """From object storage, where asking for one after another would mostly be waiting."""
     remote = next((own.path for own in members if storage.is_remote(own.path)), None)
-    return storage.each(Copied.fetched, members, remote) if remote else members
+    return storage.each(CopiedMember.fetched, members, remote) if remote else members
 
 
-def token_members(arrays: Mapping[str, NDArray[Any]]) -> dict[str, Fresh]:
-    return {name: Fresh.of(f"{name}.npy", array.astype(np.int32)) for name, array in arrays.items()}
+def token_members(arrays: Mapping[str, NDArray[Any]]) -> dict[str, ArrayMember]:
+    return {
+        name: ArrayMember.of(f"{name}.npy", array.astype(np.int32))
+        for name, array in arrays.items()
+    }
 
 
 def _write_header(out: storage.Writer, name: str, size: int) -> None:
@@ -119,14 +122,16 @@ def _write_header(out: storage.Writer, name: str, size: int) -> None:
     out.write(_HEADER.pack(own[0], _OWNER, own[1], _TIME, b"%06o\0 " % checksum, _KIND))
 
 
-def write_members(out: storage.Writer, key: str, members: Iterable[Fresh | Copied]) -> None:
+def write_members(
+    out: storage.Writer, key: str, members: Iterable[ArrayMember | CopiedMember]
+) -> None:
     for source in members:
         _write_header(out, f"{key}.{source.member.file}", source.member.size)
         source.write(out)
         out.write(bytes(-out.size % BLOCK))
 
 
-def write_head(out: storage.Writer, key: str, meta: Meta, tokens: Iterable[Fresh]) -> None:
+def write_head(out: storage.Writer, key: str, meta: Meta, tokens: Iterable[ArrayMember]) -> None:
     """All of a record but its media, which `write_members` appends."""
     data = dump_meta(meta)
     _write_header(out, f"{key}.{META}", len(data))

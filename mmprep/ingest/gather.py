@@ -12,7 +12,7 @@ from mmprep import storage
 from mmprep.errors import BadSample
 from mmprep.ingest.paths import Locator
 from mmprep.ingest.references import Reference
-from mmprep.jobs.part import PartOutput
+from mmprep.jobs.output import PartOutput
 
 THREADS = 16
 _SLOW_SECONDS = 1e-4

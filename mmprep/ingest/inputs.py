@@ -11,7 +11,7 @@ from itertools import chain, groupby, islice
 from typing import IO, Any
 
 from mmprep import storage
-from mmprep.errors import BadSample, Inapplicable, SettingsError
+from mmprep.errors import BadSample, SettingsError
 from mmprep.ingest import hub
 from mmprep.ingest.containers.spooled import write_records
 from mmprep.ingest.files import expand, is_output, is_pipe, open_pipe
@@ -21,6 +21,7 @@ from mmprep.ingest.settings import IngestSettings
 from mmprep.ingest.sources import Located
 from mmprep.ingest.splits import choose_splits, held_out_among
 from mmprep.ingest.subsets import CARD, configs_in, data_files
+from mmprep.settings import Inapplicable
 
 Given = str | os.PathLike[str] | Iterable[Any]
 """A file, folder, glob or Hub dataset, several of those, or the records themselves."""
@@ -50,7 +51,7 @@ class Inputs:
         if first and isinstance(first[0], str | os.PathLike):
             inputs._add_named([os.fspath(name) for name in chain(first, rows)], settings)
             return inputs
-        _refuse(revision=settings.revision, subset=settings.subset, split=splits)
+        settings.replace(split=splits).refuse(inapplicable_to([]))
         # An iterable may have no end, so what lies beyond the limit is not even counted.
         most = None if settings.fraction else settings.limit
         with inputs._copy(RECORDS, storage.absolute(""), settings) as file:
@@ -65,10 +66,8 @@ class Inputs:
             yield file
 
     def _add_named(self, names: Sequence[str], settings: IngestSettings) -> None:
-        if not any(map(hub.is_dataset, names)):
-            _refuse(revision=settings.revision)
-            if not any(storage.is_folder(storage.absolute(name)) for name in names):
-                _refuse(subset=settings.subset, split=settings.split)
+        if settings.revision or settings.subset or settings.split:
+            settings.refuse(inapplicable_to(names))
         for on_hub, group in groupby(names, hub.is_dataset):
             if on_hub:
                 for name in group:
@@ -131,7 +130,6 @@ def _selected(name: str, settings: IngestSettings) -> tuple[list[str], list[str]
     if not ((settings.subset or settings.split) and storage.is_folder(root)):
         return [name], []
     if is_saved(storage.names_in(root)):
-        _refuse(subset=settings.subset)
         return [name], []
     files = list[str]()
     for folder, inner, names in storage.walk(root):
@@ -144,11 +142,13 @@ def _selected(name: str, settings: IngestSettings) -> tuple[list[str], list[str]
     return [storage.join(root, file) for file in chosen], unread
 
 
-def _refuse(**settings: object) -> None:
-    for name, value in settings.items():
-        if value:
-            raise Inapplicable(
-                f"no input has a {name} for --{name} to choose; remove it, or name a dataset as "
-                "hf://datasets/OWNER/NAME",
-                name,
-            )
+def inapplicable_to(names: Sequence[str]) -> Inapplicable:
+    """The settings that choose within a dataset, as far as these inputs offer no such choice."""
+    paths = [storage.absolute(name) for name in names if not hub.is_dataset(name)]
+    folders, unused = list(filter(storage.is_folder, paths)), list[str]()
+    if len(paths) == len(names):
+        unused += ["revision"] if folders else ["revision", "subset", "split"]
+    if any(is_saved(storage.names_in(folder)) for folder in folders):
+        unused.append("subset")
+    fix = "remove it, or name a dataset as hf://datasets/OWNER/NAME"
+    return {name: f"an input that has no {name} to choose; {fix}" for name in unused}

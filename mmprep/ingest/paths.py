@@ -11,7 +11,7 @@ from urllib.parse import unquote
 from mmprep import storage
 from mmprep.errors import BadSample, SettingsError
 from mmprep.ingest.references import Reference
-from mmprep.media.kaldi import waveform_size
+from mmprep.media.source import kaldi_waveform_size
 from mmprep.sample import Audio, Media, Video
 from mmprep.storage import is_remote
 
@@ -141,7 +141,7 @@ class Locator:
             and (self.check or storage.file_size(found))
         ):
             if media.size is None and type(media) is Audio:
-                media.size = waveform_size(found, media.offset)
+                media.size = kaldi_waveform_size(found, media.offset)
             storage.open_media(found, media.offset, media.size).close()
 
     def _search(self, path: str, written: str, prefixes: list[str], reference: Reference) -> str:

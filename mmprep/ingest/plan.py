@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import Any
 
@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from mmprep.errors import SettingsError
 from mmprep.ingest.containers.base import Chunk, Source
 from mmprep.ingest.containers.table import CONTAINERS
-from mmprep.jobs.stage import Plan
-from mmprep.jobs.tally import Tally, probe_rows
+from mmprep.jobs.stage import StagePlan
+from mmprep.jobs.tally import Tally, spread_rows
 
 LEFT_OUT = "left out by "
 """How the notes begin that count unselected records."""
@@ -53,7 +53,7 @@ def plan_parts(
     fraction: tuple[Fraction, Fraction],
     limit: int | None,
     check: Callable[[Iterator[Any]], None],
-) -> Plan[IngestPart]:
+) -> StagePlan[IngestPart]:
     """`check` is given all the records, selected or not, and reads as many as it needs."""
     chunks = [chunk for own in sources for chunk in CONTAINERS[own.container].chunks(own)]
     check(_records(chunks))
@@ -65,10 +65,6 @@ def plan_parts(
         if rows := range(max(0, start - passed), min(chunk.count, end - passed)):
             parts.append(IngestPart(len(parts), chunk, rows))
         passed += chunk.count
-    probe = [
-        IngestPart(i, parts[i].chunk, [parts[i].rows[row] for row in rows])
-        for i, rows in probe_rows([part.count for part in parts], seed=0)
-    ]
     tally = Tally(unselected=total - (end - start))
     if tally.unselected:
         tally.notes[f"{LEFT_OUT}--fraction or --limit"] = tally.unselected
@@ -77,7 +73,12 @@ def plan_parts(
         tally.notes[note] = tally.notes.get(note, 0) + count
     if empty := {own.name for own in sources} - {own.source.name for own in chunks if own.count}:
         tally.notes[f"file(s) without any record, such as {min(empty)}"] = len(empty)
-    return Plan(parts, "records", probe, tally)
+    return StagePlan(parts, "records", tally=tally)
+
+
+def sample_parts(parts: Sequence[IngestPart], many: int) -> list[IngestPart]:
+    drawn = spread_rows([part.count for part in parts], many, seed=0)
+    return [replace(parts[i], rows=[parts[i].rows[row] for row in rows]) for i, rows in drawn]
 
 
 def _records(chunks: Sequence[Chunk]) -> Iterator[Any]:

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from msgspec import Meta
 
 from mmprep.sample import Units
-from mmprep.settings import Settings
+from mmprep.settings import PATH, Settings
 
 BoxLayout = Literal["xyxy", "xywh", "cxcywh"]
 
@@ -25,6 +25,7 @@ class IngestSettings(Settings, frozen=True, kw_only=True):
     ] = None
     media_root: Annotated[
         tuple[str, ...],
+        PATH,
         Meta(
             description="The folder or zip under which relative media paths lie; by default the "
             "annotation file's. If repeated, the first that holds the file."
@@ -110,5 +111,6 @@ class IngestSettings(Settings, frozen=True, kw_only=True):
     ] = False
     recaption: Annotated[
         str | None,
+        PATH,
         Meta(description="A JSON file of new captions, or a folder with one for each input file."),
     ] = None

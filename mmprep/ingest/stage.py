@@ -23,17 +23,17 @@ from mmprep.ingest.gather import Gatherer
 from mmprep.ingest.inputs import Given, Inputs
 from mmprep.ingest.lookup import require_somewhere
 from mmprep.ingest.paths import Locator, index_names, parse_redirect, remote_locations
-from mmprep.ingest.plan import LEFT_OUT, IngestPart, parse_fraction, plan_parts
+from mmprep.ingest.plan import LEFT_OUT, IngestPart, parse_fraction, plan_parts, sample_parts
 from mmprep.ingest.references import Reference
 from mmprep.ingest.repeats import with_repeats
 from mmprep.ingest.settings import IngestSettings
 from mmprep.ingest.sources import Finder
 from mmprep.ingest.where import Where
-from mmprep.jobs.part import PartOutput
-from mmprep.jobs.stage import Plan, Stage
+from mmprep.jobs.output import PartOutput
+from mmprep.jobs.stage import Stage, StagePlan
 
 
-class Ingest(Stage[IngestPart, IngestManifest]):
+class IngestStage(Stage[IngestPart, IngestManifest]):
     manifest_type = IngestManifest
     patterns = ("samples-*.parquet", "media-*.bin")
     settings: IngestSettings
@@ -66,12 +66,13 @@ class Ingest(Stage[IngestPart, IngestManifest]):
         self.locations = remote_locations(folders, settings.allow_remote)
         self.names = {own: index_names(own) for own in roots}
 
-    def plan(self) -> Plan[IngestPart]:
+    def plan(self) -> StagePlan[IngestPart]:
         check = partial(require_somewhere, self._lookups)
         plan = plan_parts(self.sources, self.fraction, self.settings.limit, check)
         if self.settings.dedup:
             plan.parts = with_repeats(plan.parts, self._drafter, self._locator)
         plan.tally.notes.update(self._given.notes)
+        plan.sample = partial(sample_parts, plan.parts)
         return plan
 
     def inputs(self) -> dict[str, Any]:
@@ -129,10 +130,10 @@ class Ingest(Stage[IngestPart, IngestManifest]):
                         "output folder"
                     )
 
-    def finish(self, plan: Plan[IngestPart], **common: Any) -> IngestManifest:
+    def finish(self, plan: StagePlan[IngestPart], **common: Any) -> IngestManifest:
         return IngestManifest(**common, locations=list(self.locations))
 
-    def advice(self, plan: Plan[IngestPart], rejects: Iterable[Reject]) -> list[str]:
+    def advice(self, plan: StagePlan[IngestPart], rejects: Iterable[Reject]) -> list[str]:
         return advise(plan.parts, rejects, self._references, self._locator)
 
     def _references(self, part: IngestPart) -> Iterator[tuple[int, list[Reference]]]:

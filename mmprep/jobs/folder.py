@@ -16,7 +16,7 @@ from mmprep import storage
 from mmprep.errors import RunError, SettingsError
 from mmprep.format.manifest import MANIFEST, File, Manifest, digest, is_whole, read_any_manifest
 from mmprep.format.rejects import REJECTS
-from mmprep.jobs.part import Receipt
+from mmprep.jobs.output import Receipt
 from mmprep.jobs.stage import Stage
 from mmprep.settings import flag
 
@@ -49,10 +49,16 @@ class Job(msgspec.Struct):
             for name, value in self.settings.items()
             if old.settings.get(name) != value
         ]
-        changed = [name for name in self.inputs if old.inputs.get(name) != self.inputs[name]]
         if self == old:
             return "another version of mmprep, or of its libraries, divided the work otherwise"
-        return "; ".join(changes) or f"the {' and '.join(changed) or 'settings'} changed"
+        if changes:
+            return "; ".join(changes)
+        changed = [name for name in self.inputs if old.inputs.get(name) != self.inputs[name]]
+        now, before = (job.inputs.get("annotations", []) for job in (self, old))
+        files = [file for file in now if file not in before]
+        files += [file for file in before if file not in now]
+        example = f" ({files[0][0]})" if files else ""
+        return f"the {' and '.join(changed) or 'settings'} changed{example}"
 
 
 def _show(value: object) -> str:
@@ -60,7 +66,7 @@ def _show(value: object) -> str:
 
 
 @dataclass(frozen=True)
-class Folder:
+class OutputFolder:
     root: str
     stamp: str = ""
     """Of the job, its plan and mmprep's version. Only parts with one stamp may be put together."""
@@ -87,6 +93,12 @@ class Folder:
     def holds_work(self) -> bool:
         """Whether clearing the folder would lose a kept record."""
         return self.manifest() is not None or any(own.parts for _, own in self.receipts())
+
+    def size(self) -> int:
+        """The bytes of its finished parts."""
+        manifest = self.manifest()
+        listings = [manifest] if manifest else [receipt for _, receipt in self.receipts()]
+        return sum(file.size for listing in listings for file in listing.parts + listing.indexes)
 
     @contextmanager
     def locked(self, share: tuple[int, int] = (0, 1)) -> Iterator[None]:

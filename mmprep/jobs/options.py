@@ -14,7 +14,7 @@ ENCODE_ONLY = ("time_limit", "memory_limit", "check_disk")
 _MOST_GIGABYTES = 16
 
 
-class Limits(NamedTuple):
+class WorkerLimits(NamedTuple):
     """Of a worker while it is at one record."""
 
     seconds: float
@@ -35,7 +35,11 @@ class RunOptions(Settings, frozen=True, kw_only=True):
         int, Meta(ge=0, description="Worker processes; 0 means one for each available core.")
     ] = 0
     engine: Annotated[
-        Literal["local", "ray"], Meta(description="Run the parts here, or on a Ray cluster.")
+        Literal["local", "ray", "in-process"],
+        Meta(
+            description="Run the parts in workers here, on a Ray cluster, or in this very process, "
+            "as for a debugger."
+        ),
     ] = "local"
     max_rejects: Annotated[
         float,
@@ -63,14 +67,20 @@ class RunOptions(Settings, frozen=True, kw_only=True):
         bool, Meta(description="Stop at the start if the output is unlikely to fit on the disk.")
     ] = True
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.engine == "in-process":
+            unwatched = ["time_limit", "memory_limit", *["workers"] * (self.workers > 1)]
+            self.refuse(dict.fromkeys(unwatched, "--engine in-process, which starts no worker"))
+
     def worker_count(self) -> int:
         return self.workers or machine.cores()
 
-    def limits(self) -> Limits:
-        return Limits(self.time_limit, self.memory_limit)
+    def limits(self) -> WorkerLimits:
+        return WorkerLimits(self.time_limit, self.memory_limit)
 
 
-class Step(Settings, frozen=True, kw_only=True):
+class ArrayStep(Settings, frozen=True, kw_only=True):
     """Which step of a job array this is. With neither flag, the run is whole."""
 
     plan: Annotated[

@@ -3,9 +3,9 @@
 from mmprep.format.manifest import Manifest
 
 
-def amount(size: float) -> str:
+def format_bytes(size: float) -> str:
     """
-    >>> amount(1234), amount(5.67e12)
+    >>> format_bytes(1234), format_bytes(5.67e12)
     ('1.2 kB', '5.7 TB')
     """
     power = sum(size >= 1000**exponent for exponent in (2, 3, 4))

@@ -1,9 +1,10 @@
 """Taking a stage from its plan to its manifest, from wherever an earlier run stopped."""
 
+import math
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any, Generic
 
@@ -19,15 +20,20 @@ from mmprep.format.manifest import (
 )
 from mmprep.format.rejects import REJECTS, dump_rejects, read_rejects
 from mmprep.jobs import machine
-from mmprep.jobs.claim import RETRIED, Claim
-from mmprep.jobs.folder import Folder, Job
-from mmprep.jobs.local import LocalEngine
+from mmprep.jobs.claim import claimed
+from mmprep.jobs.folder import Job, OutputFolder
+from mmprep.jobs.local_engine import InProcessEngine, local_engine
 from mmprep.jobs.options import RunOptions
-from mmprep.jobs.part import Receipt, StrictStop
-from mmprep.jobs.progress import Progress, amount
-from mmprep.jobs.stage import M, Part, Plan, Sizing, Stage
-from mmprep.jobs.tally import Tally, Totals, objection, too_many
-from mmprep.jobs.task import Engine, Runner, Task, Trial
+from mmprep.jobs.output import Receipt, StrictStop
+from mmprep.jobs.progress import Progress, format_bytes
+from mmprep.jobs.stage import Growth, M, Stage, StagePlan
+from mmprep.jobs.tally import Tally, Totals, failure_reason, rejects_error
+from mmprep.jobs.task import Engine, Task, TaskRunner
+
+_PROBED = 200
+"""Records that are tried before a run of ten times as many, to stop it early if too many fail."""
+_SIZED_ONE_IN = 25
+"""Of a shorter run, the records that are tried if the disk may be too small."""
 
 
 def run_stage(
@@ -39,18 +45,21 @@ def run_stage(
     keep_current: bool = False,
 ) -> M:
     """With `keep_current`, `overwrite` spares an output that these settings and inputs made."""
-    started, seconds = time.monotonic(), None
     with _prepared(stage, output, options, progress) as run:
-        with run.claimed(keep_current) as unfinished:
-            if unfinished:
-                run.execute(run.start(), run.tasks)
-                run.finish()
-                seconds = time.monotonic() - started
-        manifest = run.manifest()
-    run.progress.finished(output, manifest, seconds)
-    if manifest.counts.rejected and seconds is not None:
-        run.progress.advise(stage.advice(run.plan, read_rejects(run.folder.root)))
-    return manifest
+        return run.complete(output, keep_current)
+
+
+def run_trial(
+    stage: Stage[Any, M], output: str, records: int, progress: Progress
+) -> tuple[M, float]:
+    """A finished output of a few records, and how many of the whole run each one stands for."""
+    whole = stage.plan()
+    assert whole.sample
+    records = min(records, whole.count)
+    plan = replace(whole, parts=whole.sample(records), sample=None, tally=Tally(), growth=None)
+    options = RunOptions(engine="in-process", max_rejects=1)
+    with _prepared(stage, output, options, progress, plan) as run:
+        return run.complete(output, keep_current=False), whole.count / max(records, 1)
 
 
 def plan_stage(
@@ -86,55 +95,67 @@ def run_share(
 
 @contextmanager
 def _prepared(
-    stage: Stage[Any, M], output: str, options: RunOptions | None, progress: Progress | None
+    stage: Stage[Any, M],
+    output: str,
+    options: RunOptions | None,
+    progress: Progress | None,
+    plan: StagePlan[Any] | None = None,
 ) -> Iterator["_Run[M]"]:
-    options, folder = options or RunOptions(), Folder(storage.absolute(output))
-    if storage.file_size(folder.root) is not None:
+    started, options, root = time.monotonic(), options or RunOptions(), storage.absolute(output)
+    if storage.file_size(root) is not None:
         raise SettingsError(f"the output {output} is a file; name a folder")
-    plan = stage.plan()
+    plan = plan or stage.plan()
     with _engine(options, len(plan.parts), stage.worker_imports) as engine:
         job = Job.of(stage)
         stamp = digest([job, plan.digest(), __version__])
-        folder = Folder(folder.root, stamp, stage.settings.saved_defaults())
-        yield _Run(stage, plan, job, folder, engine, options, progress or Progress())
+        folder = OutputFolder(root, stamp, stage.settings.saved_defaults())
+        yield _Run(stage, plan, job, folder, engine, options, progress or Progress(), started)
 
 
 def _engine(options: RunOptions, parts: int, imports: Sequence[str]) -> Engine:
     if options.engine == "ray":
-        from mmprep.jobs.cluster import RayEngine
+        from mmprep.jobs.ray_engine import RayEngine
 
         return RayEngine(options.workers)
-    return LocalEngine(min(options.worker_count(), parts), imports)
+    if options.engine == "in-process":
+        return InProcessEngine()
+    return local_engine(min(options.worker_count(), parts), imports)
 
 
 @dataclass
 class _Run(Generic[M]):
     stage: Stage[Any, M]
-    plan: Plan[Any]
+    plan: StagePlan[Any]
     job: Job
-    folder: Folder
+    folder: OutputFolder
     engine: Engine
     options: RunOptions
     progress: Progress
+    started: float
 
     def __post_init__(self) -> None:
-        self.runner = Runner(self.stage, self.folder, self.options.strict, self.options.limits())
+        limits = self.options.limits()
+        self.runner = TaskRunner(self.stage, self.folder, self.options.strict, limits)
         self.tasks = [Task(f"part-{i:06d}", part) for i, part in enumerate(self.plan.parts)]
 
-    @contextmanager
-    def claimed(self, keep_current: bool) -> Iterator[bool]:
-        """Holds the folder, and says whether it needs work. A finished one may be read-only."""
-        folder = self.folder
-        claim = Claim(folder, self.job, self.stage, self.plan.tally, self.options, keep_current)
-        if not folder.is_untidy() and claim.is_settled():
-            yield False
-            return
-        with folder.locked():
-            if unfinished := not claim.is_settled():
-                claim.take()
-            yield unfinished
-            if manifest := folder.manifest():
-                folder.tidy(keep_receipts=not RETRIED.isdisjoint(manifest.reasons))
+    def complete(self, name: str, keep_current: bool) -> M:
+        """`name` is the output as the user spelled it."""
+        seconds = None
+        with self.claimed(keep_current) as unfinished:
+            if unfinished:
+                self.execute(self.start(), self.tasks)
+                self.finish()
+                seconds = time.monotonic() - self.started
+        manifest = self.manifest()
+        self.progress.finished(name, manifest, seconds)
+        if manifest.counts.rejected and seconds is not None:
+            self.progress.advise(self.stage.advice(self.plan, read_rejects(self.folder.root)))
+        return manifest
+
+    def claimed(self, keep_current: bool) -> AbstractContextManager[bool]:
+        return claimed(
+            self.folder, self.stage, self.job, self.plan.tally, self.options, keep_current
+        )
 
     def start(self) -> list[Task]:
         """What is left to do, once nothing speaks against it."""
@@ -142,33 +163,34 @@ class _Run(Generic[M]):
             self._judge([self.plan.tally])
         self.folder.undo_unflushed(machine.booted())
         pending = self.pending(self.tasks)
-        fresh = len(pending) == len(self.tasks)
-        trials = self._try(self.plan.probe) if fresh else []
-        if trials:
-            self._judge([trial.tally for trial in trials], probe=True)
+        growth, probed = self.plan.growth, self.plan.count >= 10 * _PROBED
+        free = storage.free_bytes(self.folder.root) if growth and self.options.check_disk else None
+        trials = []
+        if len(pending) == len(self.tasks):
+            if probed and (trials := self._try(_PROBED)):
+                self._judge([trial.tally for trial in trials], probe=True)
+            elif growth and free is not None and free < growth.generous:
+                trials = self._try(math.ceil(self.plan.count / _SIZED_ONE_IN))
         storage.remove(self.folder.path(REJECTS))  # Without a manifest, it marks a failed run.
-        if fresh and self.plan.sizing:
-            self._require_room(self.plan.sizing, trials)
+        if growth and trials:
+            self._require_room(trials, growth, free)
         return pending
 
-    def _try(self, parts: Sequence[Part]) -> list[Trial]:
-        probes = [Task(f"probe-{i}", part, probe=True) for i, part in enumerate(parts)]
-        return list(filter(None, self.execute(probes, probes, " (probe)"))) if probes else []
+    def _try(self, records: int) -> list[Receipt]:
+        parts = self.plan.sample(records) if self.plan.sample else ()
+        tasks = [Task(f"probe-{i}", part, trial=True) for i, part in enumerate(parts)]
+        return list(filter(None, self.execute(tasks, tasks, " (probe)"))) if tasks else []
 
-    def _require_room(self, sizing: Sizing[Any], trials: list[Trial]) -> None:
-        free = storage.free_bytes(self.folder.root) if self.options.check_disk else None
-        if not trials and free is not None and free < sizing.generous:
-            trials = self._try(sizing.sample)
-        if not trials:
-            return
+    def _require_room(self, trials: list[Receipt], growth: Growth, free: int | None) -> None:
         tried = sum(trial.tally.kept + len(trial.tally.rejects) for trial in trials)
         written = sum(file.size for trial in trials for file in trial.parts)
-        size = written * sum(task.part.count for task in self.tasks) / tried
-        estimate = f"by {tried:,} of its {self.plan.unit}, the output will be about {amount(size)}"
+        size = written * self.plan.count / tried
+        unit = self.plan.unit
+        estimate = f"by {tried:,} of its {unit}, the output will be about {format_bytes(size)}"
         if free is not None and size > free:
             raise RunError(
-                f"{estimate}, but the disk of {self.folder.root} has {amount(free)} free. "
-                f"{sizing.smaller}, or choose another folder; --no-check-disk starts anyway"
+                f"{estimate}, but the disk of {self.folder.root} has {format_bytes(free)} free. "
+                f"{growth.remedy}, or choose another folder; --no-check-disk starts anyway"
             )
         self.progress.advise([estimate])
 
@@ -179,7 +201,9 @@ class _Run(Generic[M]):
         done = {name for name, receipt in found if receipt}
         return [task for task in tasks if task.name not in done]
 
-    def execute(self, pending: list[Task], every: list[Task], what: str = "") -> list[Trial | None]:
+    def execute(
+        self, pending: list[Task], every: list[Task], what: str = ""
+    ) -> list[Receipt | None]:
         total, left = (sum(task.part.count for task in tasks) for tasks in (every, pending))
         self.progress.start(self.job.stage + what, total, total - left, self.plan.unit)
         try:
@@ -200,8 +224,8 @@ class _Run(Generic[M]):
                 yield dump_rejects(tally.rejects)
 
         self.folder.write(REJECTS, lines())
-        if why := objection(totals.counts, self.options, probe=probe):
-            error = too_many(why, totals, self.folder.path(REJECTS))
+        if why := failure_reason(totals.counts, self.options, probe=probe):
+            error = rejects_error(why, totals, self.folder.path(REJECTS))
             advice = self.stage.advice(self.plan, read_rejects(self.folder.root))
             raise RunError("\n  ".join([str(error), *advice]))
         return totals
@@ -247,6 +271,6 @@ class _Run(Generic[M]):
         manifest = read_manifest(self.folder.root, self.stage.manifest_type)
         require_whole(self.folder.root, manifest)
         # Its share of rejects was accepted when it was finished; only --strict reopens that.
-        if self.options.strict and (why := objection(manifest.counts, self.options)):
+        if self.options.strict and (why := failure_reason(manifest.counts, self.options)):
             raise RunError(f"{why}; see {self.folder.path(REJECTS)}")
         return manifest

@@ -2,51 +2,54 @@
 
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, ClassVar, Generic, Protocol, TypeVar
 
 from mmprep.format.manifest import File, Manifest
 from mmprep.format.rejects import Reject
-from mmprep.jobs.part import PartOutput
+from mmprep.jobs.output import PartOutput
 from mmprep.jobs.tally import Tally
 from mmprep.settings import Settings
 
 
-class Part(Protocol):
+class StagePart(Protocol):
     @property
     def count(self) -> int:
         """How many of the plan's units this part holds."""
 
 
-P = TypeVar("P", bound=Part)
+P = TypeVar("P", bound=StagePart)
 M = TypeVar("M", bound=Manifest)
 
 
 @dataclass(frozen=True)
-class Sizing(Generic[P]):
+class Growth:
     """For a stage whose output can be far larger than its input."""
 
-    sample: Sequence[P]
-    """Tried if there is no probe, unless the disk has room for `generous` bytes."""
     generous: int
-    smaller: str
+    """Bytes that the output seldom passes. With less room on the disk, its size is estimated."""
+    remedy: str
     """How to get a smaller output."""
 
 
 @dataclass
-class Plan(Generic[P]):
+class StagePlan(Generic[P]):
     parts: Sequence[P]
     """These follow from the inputs and settings alone, never from the number of workers."""
     unit: str
-    probe: Sequence[P] = ()
-    """A few records from all over the inputs, tried first and not kept."""
+    sample: Callable[[int], Sequence[P]] | None = None
+    """Gives parts that hold so many of the units, from all over the inputs, for a trial."""
     tally: Tally = field(default_factory=Tally)
     """Records whose fate planning has settled."""
     facts: dict[str, Any] = field(default_factory=dict)
     """What `finish` needs from planning."""
-    sizing: Sizing[P] | None = None
+    growth: Growth | None = None
+
+    @property
+    def count(self) -> int:
+        return sum(part.count for part in self.parts)
 
     def digest(self) -> str:
         """Each run plans for itself, and with other libraries could plan otherwise."""
@@ -70,11 +73,11 @@ class Stage(ABC, Generic[P, M]):
 
     @cached_property
     def worker_imports(self) -> tuple[str, ...]:
-        """Slow modules that `run` needs. If there are any, it always runs in worker processes."""
+        """Slow modules that `run` needs. With any, even a lone worker is a process apart."""
         return ()
 
     @abstractmethod
-    def plan(self) -> Plan[P]: ...
+    def plan(self) -> StagePlan[P]: ...
 
     @abstractmethod
     def inputs(self) -> dict[str, Any]:
@@ -86,7 +89,11 @@ class Stage(ABC, Generic[P, M]):
     def require_independent(self, output: str) -> None:
         """Raise if it reads something that replacing this earlier output would remove."""
 
-    def advice(self, plan: Plan[P], rejects: Iterable[Reject]) -> list[str]:
+    def relabelled(self, old: Manifest) -> M | None:
+        """Its manifest, if it would write the same files as the other job that wrote `old`."""
+        return None
+
+    def advice(self, plan: StagePlan[P], rejects: Iterable[Reject]) -> list[str]:
         """What would have saved the rejects, if it takes more to tell than each one's message."""
         return []
 
@@ -94,6 +101,6 @@ class Stage(ABC, Generic[P, M]):
         """Files that describe all the parts, by name."""
         return {}
 
-    def finish(self, plan: Plan[P], **common: Any) -> M:
+    def finish(self, plan: StagePlan[P], **common: Any) -> M:
         """The manifest, from the fields that every stage has."""
         return self.manifest_type(**common)

@@ -16,7 +16,6 @@ from mmprep.jobs.options import RunOptions
 
 TOLERATED = 10
 """So few rejects never fail a run, whatever their share."""
-PROBE = 200
 
 
 class Tally(Struct):
@@ -33,11 +32,13 @@ class Tally(Struct):
 class Totals:
     """The sum of many tallies, in constant memory."""
 
-    def __init__(self) -> None:
+    def __init__(self, tallies: Iterable[Tally] = ()) -> None:
         self.counts = Counts(read=0, kept=0, rejected=0)
         self.reasons: Counter[str] = Counter()
         self.notes: Counter[str] = Counter()
         self.examples: dict[str, Reject] = {}
+        for tally in tallies:
+            self.add(tally)
 
     def add(self, tally: Tally) -> None:
         self.counts.kept += tally.kept
@@ -50,11 +51,6 @@ class Totals:
             self.examples.setdefault(reject.reason, reject)
 
 
-def probe_rows(counts: Sequence[int], seed: int) -> Iterator[tuple[int, list[int]]]:
-    """Given the records in each piece of the input, those to probe; none if the run is short."""
-    return spread_rows(counts, PROBE if sum(counts) >= 10 * PROBE else 0, seed)
-
-
 def spread_rows(counts: Sequence[int], many: int, seed: int) -> Iterator[tuple[int, list[int]]]:
     """Pieces and their rows: one record is drawn from each of `many` equal stretches."""
     *starts, total = accumulate(counts, initial=0)
@@ -64,7 +60,7 @@ def spread_rows(counts: Sequence[int], many: int, seed: int) -> Iterator[tuple[i
         yield piece, [position - starts[piece] for position in positions]
 
 
-def objection(counts: Counts, options: RunOptions, *, probe: bool = False) -> str | None:
+def failure_reason(counts: Counts, options: RunOptions, *, probe: bool = False) -> str | None:
     """Why these counts fail the run, if they do."""
     tried = counts.kept + counts.rejected
     found = f"{counts.rejected:,} of {tried:,} {'probed ' if probe else ''}records were rejected"
@@ -89,7 +85,7 @@ def objection(counts: Counts, options: RunOptions, *, probe: bool = False) -> st
     return None
 
 
-def too_many(why: str, totals: Totals, path: str = "") -> RunError:
+def rejects_error(why: str, totals: Totals, path: str = "") -> RunError:
     lines = [why]
     for reason, count in totals.reasons.most_common():
         lines.append(f"  {count:,} {reason}, such as {totals.examples[reason]}")

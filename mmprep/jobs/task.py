@@ -1,4 +1,4 @@
-"""Running one part. Every engine does it through `Runner`."""
+"""Running one part. Every engine does it through `TaskRunner`."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -6,43 +6,40 @@ from typing import Any, Protocol, Self
 
 from mmprep import storage
 from mmprep.errors import BadSample
-from mmprep.jobs.folder import Folder
-from mmprep.jobs.options import Limits
-from mmprep.jobs.part import PartOutput, Receipt
-from mmprep.jobs.stage import Part, Stage
+from mmprep.jobs.folder import OutputFolder
+from mmprep.jobs.options import WorkerLimits
+from mmprep.jobs.output import PartOutput, Receipt
+from mmprep.jobs.stage import Stage, StagePart
 
 
 @dataclass(frozen=True)
 class Task:
     name: str
-    part: Part
-    probe: bool = False
-    condemned: Mapping[int, BadSample] = field(default_factory=dict)
+    part: StagePart
+    trial: bool = False
+    """Whether its files are thrown away."""
+    failed_records: Mapping[int, BadSample] = field(default_factory=dict)
     """By their place in the part, from 1, the records that an earlier worker did not survive."""
 
 
-Trial = Receipt
-"""What a probe would have committed."""
-
-
 @dataclass(frozen=True)
-class Runner:
+class TaskRunner:
     stage: Stage[Any, Any]
-    folder: Folder
+    folder: OutputFolder
     strict: bool
-    limits: Limits
+    limits: WorkerLimits
 
-    def __call__(self, task: Task, report: Callable[[int], None]) -> Trial | None:
-        """Commit the part. A probe commits nothing, and returns its receipt instead."""
+    def __call__(self, task: Task, report: Callable[[int], None]) -> Receipt | None:
+        """Commit the part. A trial commits nothing, and returns its receipt instead."""
         storage.watch.failure = None
         with self.folder.drafts(task.name) as drafts:
-            out = PartOutput(drafts, self.strict, report, task.condemned)
+            out = PartOutput(drafts, self.strict, report, task.failed_records)
             self.stage.run(task.part, out)
             storage.watch.raise_failure()
-            if not task.probe:
+            if not task.trial:
                 self.folder.commit(task.name, drafts, out.receipt)
         out.flush_progress()
-        return out.receipt if task.probe else None
+        return out.receipt if task.trial else None
 
 
 class Engine(Protocol):
@@ -51,6 +48,6 @@ class Engine(Protocol):
     def __exit__(self, *_: object) -> None: ...
 
     def run(
-        self, runner: Runner, tasks: Sequence[Task], report: Callable[[int], None]
-    ) -> list[Trial | None]:
+        self, runner: TaskRunner, tasks: Sequence[Task], report: Callable[[int], None]
+    ) -> list[Receipt | None]:
         """Each task's result, in the order of `tasks`."""

@@ -1,4 +1,4 @@
-"""A worker process: `python -m mmprep.jobs.worker CONNECTION BEACON [MODULE]...`.
+"""A worker process: `python -m mmprep.jobs.worker CONNECTION HEARTBEAT [MODULE]...`.
 
 It receives a runner, then tasks. It sends ("progress", count), and after each task
 ("done", result) or ("failed", exception).
@@ -18,7 +18,7 @@ from multiprocessing.connection import Connection
 from mmprep import storage
 from mmprep.errors import RunError, SettingsError
 from mmprep.format.tables import forgo_pandas
-from mmprep.jobs.part import StrictStop, beacon
+from mmprep.jobs.output import StrictStop, heartbeat
 
 _PR_SET_PDEATHSIG = 1
 
@@ -48,7 +48,7 @@ def main() -> None:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     shared = memoryview(mmap.mmap(int(sys.argv[2]), 0)).cast("q")
-    storage.watch.waiting, beacon.record = shared[:1], shared[1:]
+    storage.watch.waiting, heartbeat.record = shared[:1], shared[1:]
     gc.disable()  # Imports make no garbage, but searching them for it takes a fifth of their time.
     for module in sys.argv[3:]:
         importlib.import_module(module)

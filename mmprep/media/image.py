@@ -4,7 +4,7 @@ import io
 import re
 import struct
 import warnings
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import simplejpeg
@@ -13,9 +13,32 @@ from PIL import ExifTags, Image, UnidentifiedImageError
 
 from mmprep.errors import BadSample
 from mmprep.media import faults
-from mmprep.media.orientation import BY_EXIF, UPRIGHT, Orientation
 from mmprep.media.source import open_source
 from mmprep.sample import Media
+
+
+class Orientation(NamedTuple):
+    """Swap the axes, then step through rows and columns."""
+
+    swap: bool = False
+    rows: int = 1
+    columns: int = 1
+
+    def apply(self, pixels: NDArray[np.uint8]) -> NDArray[np.uint8]:
+        return (pixels.swapaxes(0, 1) if self.swap else pixels)[:: self.rows, :: self.columns]
+
+
+UPRIGHT = Orientation()
+BY_EXIF = {
+    2: Orientation(False, 1, -1),
+    3: Orientation(False, -1, -1),
+    4: Orientation(False, -1, 1),
+    5: Orientation(True, 1, 1),
+    6: Orientation(True, 1, -1),
+    7: Orientation(True, -1, -1),
+    8: Orientation(True, -1, 1),
+}
+
 
 # Not all that Pillow opens: some of its formats run outside programs or accept almost any bytes.
 _FORMATS = [

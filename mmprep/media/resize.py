@@ -1,12 +1,13 @@
 """Resizing, padding and cutting pixels, exactly as the references do."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from PIL import Image
 
+from mmprep.format.compact import Centre, Resize, Steps
 from mmprep.media.geometry import Size
 
 Pixels = NDArray[np.uint8]
@@ -68,3 +69,24 @@ def stack_tiles(canvases: list[Pixels], side: int) -> Pixels:
     count = sum(canvas.size for canvas in canvases) // (side * side * 3)
     cut_into(tiles := np.empty((count, side, side, 3), np.uint8), canvases)
     return tiles
+
+
+def canvases(image: Pixels, plans: Sequence[Steps]) -> list[Pixels]:
+    """One for each plan. First steps that several share are taken once."""
+    made: dict[Steps, Pixels] = {(): image}
+    for steps in plans:
+        for count, step in enumerate(steps, 1):
+            if steps[:count] in made:
+                continue
+            before = made[steps[: count - 1]]
+            if isinstance(step, Resize):
+                made[steps[:count]] = resize(before, step.size, step.resample)
+            elif isinstance(step, Centre):
+                made[steps[:count]] = centred(before, step.size, step.fill)
+            else:
+                made[steps[:count]] = before[..., ::-1]
+    return [made[steps] for steps in plans]
+
+
+def canvas(image: Pixels, steps: Steps) -> Pixels:
+    return canvases(image, [steps])[0]

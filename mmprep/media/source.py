@@ -1,12 +1,12 @@
 """From a sample's reference to the bytes that it names."""
 
 import io
+import re
 from typing import BinaryIO
 
 from mmprep import storage
 from mmprep.errors import BadSample
-from mmprep.media import kaldi
-from mmprep.sample import Audio, Clip, Image, Media, Video
+from mmprep.sample import Audio, Image, Media, TimeRange, Video
 
 
 class HeldImage(Image):
@@ -33,7 +33,7 @@ def open_source(source: Media | str) -> BinaryIO:
         return held
     size = source.size
     if source.offset is not None and size is None:
-        size = kaldi.waveform_size(source.path, source.offset)
+        size = kaldi_waveform_size(source.path, source.offset)
     return storage.open_media(source.path, source.offset, size)
 
 
@@ -44,7 +44,7 @@ def name_of(source: Media) -> str:
     return source.path if source.offset is None else f"{source.path}:{source.offset}"
 
 
-def clip_bounds(clip: Clip | None, name: str) -> tuple[float, float]:
+def clip_bounds(clip: TimeRange | None, name: str) -> tuple[float, float]:
     """Start and end in seconds. The end may be infinite."""
     start, end = clip or (0.0, None)
     end = float("inf") if end is None else end
@@ -53,3 +53,28 @@ def clip_bounds(clip: Clip | None, name: str) -> tuple[float, float]:
             "bad_record", f"the clip of {name} runs from {start} to {end} s; give 0 <= start < end"
         )
     return start, end
+
+
+_FEATURES = re.compile(rb"\0B(CM\d?|[FD][MV]) |\s*\[")
+
+
+def kaldi_waveform_size(path: str, offset: int) -> int:
+    """The length of the WAV file that an archive holds at `offset`."""
+    with storage.open_media(path) as file:
+        end = file.seek(0, 2)
+        file.seek(min(offset, end))
+        head = file.read(12)
+    where = f"{path}:{offset}"
+    if _FEATURES.match(head):
+        raise BadSample(
+            "bad_media",
+            f"{where} is a Kaldi feature matrix, not a waveform; list the sounds of wav.scp",
+        )
+    size = 8 + int.from_bytes(head[4:8], "little")
+    if len(head) == 12 and (head[:4], head[8:]) != (b"RIFF", b"WAVE"):
+        raise BadSample(
+            "bad_media", f"no WAV begins at {where}, but {head!r}; take the offset from its .scp"
+        )
+    if offset + max(size, 12) > end:
+        raise BadSample("truncated_media", f"{where} ends after the archive does; fetch it again")
+    return size

@@ -8,8 +8,8 @@ from mmprep.errors import SettingsError
 from mmprep.settings import Settings, flag
 
 Count = Annotated[int, Meta(ge=1, le=1 << 40)] | None
-_Tiles = Annotated[int, Meta(ge=1, le=4096)] | None
-_Frames = Annotated[int, Meta(ge=1, le=1_000_000)] | None
+_TileCount = Annotated[int, Meta(ge=1, le=4096)] | None
+_FrameCount = Annotated[int, Meta(ge=1, le=1_000_000)] | None
 
 
 class Budgets(Settings, frozen=True, kw_only=True):
@@ -22,9 +22,9 @@ class Budgets(Settings, frozen=True, kw_only=True):
     total_pixels: Annotated[
         Count, Meta(description="Most pixels of a sample, shared by its images and videos.")
     ] = None
-    min_tiles: Annotated[_Tiles, Meta(description="Least tiles of an image.")] = None
+    min_tiles: Annotated[_TileCount, Meta(description="Least tiles of an image.")] = None
     max_tiles: Annotated[
-        _Tiles, Meta(description="Most tiles of an image besides its overview.")
+        _TileCount, Meta(description="Most tiles of an image besides its overview.")
     ] = None
     total_tiles: Annotated[
         Count, Meta(description="Most tiles of a sample, shared by its images.")
@@ -38,8 +38,8 @@ class Budgets(Settings, frozen=True, kw_only=True):
         Annotated[float, Meta(ge=1e-6, le=1000)] | None,
         Meta(description="Frames kept per second of video."),
     ] = None
-    min_frames: Annotated[_Frames, Meta(description="Least frames kept of a video.")] = None
-    max_frames: Annotated[_Frames, Meta(description="Most frames kept of a video.")] = None
+    min_frames: Annotated[_FrameCount, Meta(description="Least frames kept of a video.")] = None
+    max_frames: Annotated[_FrameCount, Meta(description="Most frames kept of a video.")] = None
     total_frames: Annotated[
         Count, Meta(description="Most frames of a sample, shared by its videos.")
     ] = None

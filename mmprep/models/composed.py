@@ -10,30 +10,32 @@ from transformers.models.auto.image_processing_auto import AutoImageProcessor
 from mmprep.chat.segments import Placeholder
 from mmprep.errors import SettingsError
 from mmprep.format.layouts import Patches, Tower
-from mmprep.media.sampling import FrameRule
+from mmprep.media.video.sampling import FrameRule
 from mmprep.models import processors
+from mmprep.models.families.qwen_vl import IMAGE_KEYS, VIDEO_KEYS
 from mmprep.models.model import MediaPart
-from mmprep.models.parts.cuts import Cut, Dynamic, MultiScale
 from mmprep.models.parts.frames import Frames
 from mmprep.models.parts.markup import Markup
 from mmprep.models.parts.patches import PatchedImage, PatchedVideo
-from mmprep.models.parts.prompts import POINT_MEMBERS, SAM_FRAMES
+from mmprep.models.parts.sam import POINT_MEMBERS, SAM_FRAMES
 from mmprep.models.parts.squares import Square
 from mmprep.models.parts.tiles import TiledImage, TiledVideo, tiles_for
+from mmprep.models.parts.tiling import DynamicTiling, MultiScaleTiling, Tiling
 from mmprep.models.presets import TEMPLATE_MARKUP, Preset
 from mmprep.models.pretrained import pretrained
-from mmprep.models.qwen_vl import IMAGE_KEYS, VIDEO_KEYS
-from mmprep.models.settings import ModelSettings
+from mmprep.models.settings import FOR_TOWERS, ModelSettings
+from mmprep.settings import Inapplicable
 
 _MAX_TILES = 12
 _MAX_WINDOWS = 5
 
 
-def composed_media(settings: ModelSettings, preset: Preset) -> dict[str, MediaPart]:
+def composed_media(
+    settings: ModelSettings, preset: Preset
+) -> tuple[dict[str, MediaPart], Inapplicable]:
     media = _sounds(settings, preset)
     if not (settings.vision_tower or preset.towers):
-        settings.refuse_vision("a model without a --vision-tower")
-        return media
+        return media, dict.fromkeys(FOR_TOWERS, "a model without a --vision-tower")
     towers = [_tower(name) for name in settings.vision_tower]
     squares = [square for square, _ in towers] or list(preset.towers)
     mode = settings.image_mode or preset.image_mode or "own"
@@ -42,16 +44,18 @@ def composed_media(settings: ModelSettings, preset: Preset) -> dict[str, MediaPa
     markups = TEMPLATE_MARKUP.get(
         settings.template or preset.template, (preset.image, preset.video)
     )
-    for name, needs in (("thumbnail", "tiles"), ("s2_scale", "s2")):
-        if mode != needs:
-            settings.refuse([name], f"--image-mode {mode}; it is for {needs}")
+    inapplicable = {
+        name: f"--image-mode {mode}; it is for {needs}"
+        for name, needs in (("thumbnail", "tiles"), ("s2_scale", "s2"))
+        if mode != needs
+    }
     if mode != "smart":
         frames = Frames(FrameRule.of(preset.sampling))
-        return _tiled(squares, mode, markups, frames, settings, preset) | media
-    settings.refuse(["tile_tokens", "sam_frames", "points"], "--image-mode smart")
+        return _tiled(squares, mode, markups, frames, settings, preset) | media, inapplicable
+    inapplicable |= dict.fromkeys(["tile_tokens", "sam_frames", "points"], "--image-mode smart")
     if len(squares) > 1:
         raise SettingsError("--image-mode smart takes one --vision-tower; give no more")
-    return _patched(squares[0], markups) | media
+    return _patched(squares[0], markups) | media, inapplicable
 
 
 def _tower(name: str) -> tuple[Square, bool]:
@@ -106,13 +110,13 @@ def _tiled(
         flags_key=preset.flags_key,
         listed=(SAM_FRAMES,) * settings.sam_frames + POINT_MEMBERS * bool(settings.points),
     )
-    cut = Cut()
+    cut = Tiling()
     if mode == "tiles":
-        cut = Dynamic(
+        cut = DynamicTiling(
             max_tiles=_MAX_TILES, thumbnail=settings.thumbnail, shared=preset.shares_tiles
         )
     elif mode == "s2":
-        cut = MultiScale(max_tiles=_MAX_TILES, scales=_scales(settings.s2_scale, first.side))
+        cut = MultiScaleTiling(max_tiles=_MAX_TILES, scales=_scales(settings.s2_scale, first.side))
     image, video = markups
     shared: dict[str, Any] = {"squares": tuple(squares), "points": settings.points}
     return {

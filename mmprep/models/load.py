@@ -15,16 +15,21 @@ from mmprep.chat.template import ChatTemplate
 from mmprep.errors import SettingsError
 from mmprep.format.layouts import ModelInfo, Patches
 from mmprep.format.manifest import digest
-from mmprep.models.asking import prompt_ids
+from mmprep.models.budgets import Budgets
 from mmprep.models.composed import composed_media
 from mmprep.models.families import TEXT, all_families
-from mmprep.models.forms import START_END, make_forms, spelled_out
-from mmprep.models.model import Checkpoint, Family, Form, MediaPart, Model
+from mmprep.models.model import Checkpoint, Family, MediaPart, Model, Renderer
 from mmprep.models.presets import PRESETS, Preset
 from mmprep.models.pretrained import added_tokens, pretrained, require_usable
-from mmprep.models.settings import ModelSettings
+from mmprep.models.renderers import (
+    START_END,
+    make_renderers,
+    prompt_ids,
+    spelled_out,
+)
+from mmprep.models.settings import FOR_TOWERS, ModelSettings
 from mmprep.models.vocabulary import add_tokens, make_tokenizer
-from mmprep.settings import flag
+from mmprep.settings import Inapplicable, as_saved, flag
 
 SENTINELS = {"image": -200, "video": -300, "audio": -400, "speech": -500}
 
@@ -34,26 +39,35 @@ def load_model(name: str, settings: ModelSettings) -> Model:
 
 
 def load_with_checkpoint(name: str, settings: ModelSettings) -> tuple[Model, Checkpoint]:
-    """The checkpoint's tokenizer has the added tokens."""
+    """The checkpoint's tokenizer has the added tokens.
+
+    Settings that do not apply are not refused here, but listed in the model: a recipe drops those
+    that a dataset only inherits.
+    """
     tools = read_tools(settings.tools) if settings.tools else None
     preset = PRESETS[settings.preset] if settings.preset else Preset()
     if settings.composed:
         checkpoint = Checkpoint(None, None, pretrained(transformers.AutoTokenizer, name))
-        media = composed_media(settings, preset)
+        media, inapplicable = composed_media(settings, preset)
         mrope = any(isinstance(part.layout, Patches) for part in media.values())
         family = Family(settings.preset or "composed", mrope=mrope, box_format=preset.box_format)
     else:
         checkpoint, family = _detect(name)
-        settings.refuse_vision(f"{name} ({family.name}); it is for a model with a --vision-tower")
+        what = f"{name} ({family.name}); it is for a model with a --vision-tower"
+        inapplicable = dict.fromkeys(FOR_TOWERS, what)
         media = family.media(checkpoint)
     source = checkpoint.tokenizer
     require_usable(source, name)
-    media = _within(media, settings, preset, f"{name} ({family.name})")
+    media = {kind: part.within(preset.budgets).within(settings) for kind, part in media.items()}
+    inapplicable |= _inapplicable_to_parts(media, f"{name} ({family.name})")
     media, added = _with_ids(media, source, settings, preset, name)
     added |= add_tokens(source, settings.add_token)
 
     placeholders = {kind: part.placeholder for kind, part in media.items()}
-    chat, document = make_forms(name, checkpoint, family, placeholders, settings, preset)
+    chat, document, unrendered = make_renderers(
+        name, checkpoint, family, placeholders, settings, preset
+    )
+    inapplicable |= unrendered
     tokenizer = make_tokenizer(source, chat, media, settings)
 
     pad_id = source.eos_token_id if source.pad_token_id is None else source.pad_token_id
@@ -68,7 +82,7 @@ def load_with_checkpoint(name: str, settings: ModelSettings) -> tuple[Model, Che
         mrope=family.mrope,
         prompt_ids=prompt_ids(chat, tokenizer) if chat else None,
         media={kind: part.layout for kind, part in media.items()},
-        processor={kind: _plain(part.describe()) for kind, part in media.items()},
+        processor={kind: as_saved(part.describe()) for kind, part in media.items()},
         added_tokens=added,
         settings=settings.changed(),
     )
@@ -76,15 +90,13 @@ def load_with_checkpoint(name: str, settings: ModelSettings) -> tuple[Model, Che
         settings.box_format or (not settings.points and family.box_format) or ""
     )
     notes = spelled_out(boxes.tokens if boxes else (), source)
-    return Model(info, settings, tokenizer, chat, document, media, tools, boxes, notes), checkpoint
+    model = Model(
+        info, settings, tokenizer, chat, document, media, tools, boxes, notes, inapplicable
+    )
+    return model, checkpoint
 
 
-def _plain(values: dict[str, Any]) -> dict[str, Any]:
-    """As they read back from a manifest."""
-    return msgspec.json.decode(msgspec.json.encode(values), type=dict[str, Any])
-
-
-def _dateless(form: Form | None) -> object:
+def _dateless(form: Renderer | None) -> object:
     if form and isinstance(form.template, ChatTemplate):
         return {**vars(form), "template": {**vars(form.template), "now": None}}
     return form
@@ -119,23 +131,23 @@ def _family(config: Any, name: str, families: list[Family]) -> Family:
     )
 
 
-def _within(
-    media: Mapping[str, MediaPart], settings: ModelSettings, preset: Preset, model: str
-) -> dict[str, MediaPart]:
-    parts = {kind: part.within(preset.budgets).within(settings) for kind, part in media.items()}
+def _inapplicable_to_parts(parts: Mapping[str, MediaPart], model: str) -> Inapplicable:
     honoured = list(dict.fromkeys(name for part in parts.values() for name in part.budgets))
+    unused = [name for name in Budgets.__struct_fields__ if name not in honoured]
     others = ", ".join(map(flag, honoured)) or "none"
-    unused = [name for name in settings.given() if name not in honoured]
-    settings.refuse(unused, f"{model}; its budgets: {others}")
-    if "video" not in parts:
-        settings.refuse(["image_as_video", "video_decoder"], f"{model}, which takes no video")
-    if not parts:
-        settings.refuse(["media_position", "placeholders"], f"{model}, which takes no media")
-    if not parts.keys() & {"image", "video"}:
-        settings.refuse(
-            ["image_start_end", "box_format", "box_grid"], f"{model}, which takes no images"
-        )
-    return parts
+    inapplicable = dict.fromkeys(unused, f"{model}; its budgets: {others}")
+    for lacking, takes, names in (
+        ("video", "video" in parts, ["image_as_video", "video_decoder"]),
+        ("media", parts, ["media_position", "placeholders"]),
+        (
+            "images",
+            parts.keys() & {"image", "video"},
+            ["image_start_end", "box_format", "box_grid"],
+        ),
+    ):
+        if not takes:
+            inapplicable |= dict.fromkeys(names, f"{model}, which takes no {lacking}")
+    return inapplicable
 
 
 def _with_ids(

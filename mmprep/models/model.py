@@ -13,14 +13,15 @@ from numpy.typing import NDArray
 from mmprep.chat.boxes import BoxFormat
 from mmprep.chat.segments import Placeholder, Template, Tools
 from mmprep.chat.spans import Framing
-from mmprep.chat.targets import Original
+from mmprep.chat.targets import OriginalTargets
 from mmprep.chat.tokenizer import Affixes, Tokenizer
-from mmprep.format.compact import Plan
+from mmprep.format.compact import DecodePlan
 from mmprep.format.layouts import Layout, ModelInfo
-from mmprep.media.orientation import UPRIGHT, Orientation
+from mmprep.media.image import UPRIGHT, Orientation
 from mmprep.models.budgets import Budgets
 from mmprep.models.settings import ModelSettings
 from mmprep.sample import Box, Media, Points
+from mmprep.settings import Inapplicable
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ class EncodedMedia:
     """Grids and timing: fields of `MediaItem`."""
     positions: list[NDArray[np.int64]] | None = None
     """For M-RoPE, each run's [3, tokens] positions, counted from its start."""
-    plan: Plan | None = None
+    plan: DecodePlan | None = None
     """How the tensors were made: for `--store compact`, and for boxes to follow."""
     repeatable: bool = True
     """Whether a loader could carry out that plan."""
@@ -138,7 +139,7 @@ class Family:
 
 
 @dataclass(frozen=True)
-class Form:
+class Renderer:
     """One way in which turns become tokens: as a chat, or as a document."""
 
     template: Template
@@ -148,7 +149,7 @@ class Form:
     trim: bool = False
     wrapper: tuple[str, str] = ("", "")
     """Around each image and video."""
-    original: Original = field(default_factory=Original)
+    original: OriginalTargets = field(default_factory=OriginalTargets)
     anywhere: tuple[int, ...] = ()
     """The ids of `original.anywhere`."""
     notes: tuple[str, ...] = ()
@@ -160,11 +161,13 @@ class Model:
     info: ModelInfo
     settings: ModelSettings
     tokenizer: Tokenizer
-    chat: Form | None
-    document: Form
+    chat: Renderer | None
+    document: Renderer
     media: Mapping[str, MediaPart]
     tools: Tools = None
     """For conversations that have none."""
     boxes: BoxFormat | None = None
     """If set, boxes and points are written as text."""
     box_notes: tuple[str, ...] = ()
+    inapplicable: Inapplicable = field(default_factory=dict)
+    """The settings that it does not take."""

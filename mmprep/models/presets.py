@@ -5,9 +5,9 @@ from dataclasses import dataclass, field, replace
 from mmprep.format.layouts import Normalisation
 from mmprep.media.resize import PILLOW_BICUBIC
 from mmprep.models.budgets import Budgets
+from mmprep.models.families.qwen_vl import MARKERS
 from mmprep.models.parts.markup import Markup
 from mmprep.models.parts.squares import Square
-from mmprep.models.qwen_vl import MARKERS
 
 _HALF = Normalisation(1 / 255, (0.5,) * 3, (0.5,) * 3)
 _IMAGENET = Normalisation(1 / 255, (0.485, 0.456, 0.406), (0.229, 0.224, 0.225))

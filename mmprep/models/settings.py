@@ -1,23 +1,22 @@
 """The settings that say how a model sees a sample. None means the checkpoint's or preset's own."""
 
 import json
-from collections.abc import Iterable
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, structs
 
-from mmprep.errors import Inapplicable
 from mmprep.models.budgets import Budgets
-from mmprep.settings import flag
+from mmprep.settings import PATH, also
 
 _Name = Annotated[str, Meta(min_length=1)]
 _Token = Annotated[str, Meta(pattern=r"\S")]
-_Count = Annotated[int, Meta(ge=1, le=1_000_000)]
+_SmallCount = Annotated[int, Meta(ge=1, le=1_000_000)]
 
 
 class ModelSettings(Budgets, frozen=True, kw_only=True):
     template: Annotated[
         _Name | None,
+        PATH,
         Meta(description="A named template, a Jinja file, auto (the checkpoint's) or none."),
     ] = None
     system: Annotated[
@@ -32,10 +31,13 @@ class ModelSettings(Budgets, frozen=True, kw_only=True):
     ] = "keep"
     tools: Annotated[
         _Name | None,
+        PATH,
+        also(list[dict[str, Any]]),
         Meta(description="Tools for conversations that have none: a JSON list, or a file of it."),
     ] = None
     template_arg: Annotated[
         tuple[_Name, ...],
+        also(dict[str, Any]),
         Meta(description="NAME=VALUE for a Jinja template: enable_thinking=false. Repeatable."),
     ] = ()
     add_token: Annotated[
@@ -77,13 +79,16 @@ class ModelSettings(Budgets, frozen=True, kw_only=True):
     ] = None
     vision_tower: Annotated[
         tuple[_Name, ...],
+        PATH,
         Meta(description="Compose with this vision encoder: NAME or NAME@SIZE. Repeatable."),
     ] = ()
     audio_tower: Annotated[
-        _Name | None, Meta(description="Compose with this Whisper-like sound encoder.")
+        _Name | None, PATH, Meta(description="Compose with this Whisper-like sound encoder.")
     ] = None
     speech_tower: Annotated[
-        _Name | None, Meta(description="Likewise, for the sounds that records list as speech.")
+        _Name | None,
+        PATH,
+        Meta(description="Likewise, for the sounds that records list as speech."),
     ] = None
     image_mode: Annotated[
         Literal["own", "stretch", "pad", "tiles", "s2", "smart"] | None,
@@ -93,17 +98,18 @@ class ModelSettings(Budgets, frozen=True, kw_only=True):
         bool, Meta(description="In the mode tiles, add the whole image after several tiles.")
     ] = True
     s2_scale: Annotated[
-        tuple[_Count, ...],
+        tuple[_SmallCount, ...],
         Meta(description="In the mode s2, each scale in pixels; by default 1, 2 and 3 tiles."),
     ] = ()
     tile_tokens: Annotated[
-        _Count | None, Meta(description="Tokens that a composed model makes of a tile or frame.")
+        _SmallCount | None,
+        Meta(description="Tokens that a composed model makes of a tile or frame."),
     ] = None
     sam_frames: Annotated[
         bool, Meta(description="Also store images, and 100 frames a video, unresized in BGR.")
     ] = False
     points: Annotated[
-        _Count | None,
+        _SmallCount | None,
         Meta(description="Also store point prompts: a record's box or points, or a grid of N."),
     ] = None
     box_format: Annotated[
@@ -118,7 +124,7 @@ class ModelSettings(Budgets, frozen=True, kw_only=True):
         ),
     ] = None
     image_as_video: Annotated[
-        _Count | None, Meta(description="Encode each image as a video of this many frames.")
+        _SmallCount | None, Meta(description="Encode each image as a video of this many frames.")
     ] = None
     video_decoder: Annotated[
         Literal["av", "decord"],
@@ -145,14 +151,6 @@ class ModelSettings(Budgets, frozen=True, kw_only=True):
     def composed(self) -> bool:
         return bool(self.preset or self.vision_tower or self.audio_tower or self.speech_tower)
 
-    def refuse(self, names: Iterable[str], where: str) -> None:
-        """If one of these settings is given, although it would have no effect."""
-        defaults = {field.name: field.default for field in structs.fields(self)}
-        for name in names:
-            if getattr(self, name) != defaults[name]:
-                spelled = flag(f"no_{name}" if defaults[name] is True else name)
-                raise Inapplicable(f"{spelled} does not apply to {where}", name)
 
-    def refuse_vision(self, where: str) -> None:
-        names = "image_mode", "thumbnail", "s2_scale", "tile_tokens", "sam_frames", "points"
-        self.refuse(names, where)
+FOR_TOWERS = "image_mode", "thumbnail", "s2_scale", "tile_tokens", "sam_frames", "points"
+"""The settings that only a composed model with a vision tower takes."""

@@ -9,9 +9,9 @@ from tokenizers import AddedToken
 from mmprep.chat.spans import turn_markers
 from mmprep.chat.tokenizer import Tokenizer
 from mmprep.errors import SettingsError
-from mmprep.models.forms import START_END
-from mmprep.models.model import Form, MediaPart
+from mmprep.models.model import MediaPart, Renderer
 from mmprep.models.pretrained import added_tokens, tokenizer_of
+from mmprep.models.renderers import START_END
 from mmprep.models.settings import ModelSettings
 from mmprep.settings import suggest
 
@@ -33,7 +33,7 @@ def add_tokens(source: Any, tokens: Iterable[str]) -> dict[str, int]:
 
 
 def make_tokenizer(
-    source: Any, chat: Form | None, media: Mapping[str, MediaPart], settings: ModelSettings
+    source: Any, chat: Renderer | None, media: Mapping[str, MediaPart], settings: ModelSettings
 ) -> Tokenizer:
     """What is allowed does not change its `definition`, so such datasets mix with others."""
     known, reserved = added_tokens(source), set(START_END)

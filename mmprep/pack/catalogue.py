@@ -9,11 +9,11 @@ import pyarrow as pa
 from mmprep import storage
 from mmprep.format.encoded import read_index
 from mmprep.format.records import BLOCK
-from mmprep.pack.fit import Ints
-from mmprep.pack.limits import Measure, aligned, limits
+from mmprep.pack.binpack.best_fit import Ints
+from mmprep.pack.budgets import Measure, aligned, pack_budgets
 from mmprep.pack.mixture import Input
 from mmprep.pack.settings import PackSettings
-from mmprep.pack.stored import Ranges, Stored
+from mmprep.pack.stored import Ranges, StoredDocument
 
 SAMPLE, PIECE, JOINED = range(3)
 """A document opens a sample, or a further piece of a split one, or shares the last one's pack."""
@@ -34,7 +34,9 @@ class Catalogue:
         self.cuts: dict[int, Ranges] = {}
         self._align = settings.align
 
-        budgeted = [limit.measure for limit in limits(settings) if limit.measure != "documents"]
+        budgeted = [
+            limit.measure for limit in pack_budgets(settings) if limit.measure != "documents"
+        ]
         counted = ["targets", *budgeted]
         types = dict.fromkeys(counted, "i4") | {"media_blocks": "u4", "opens": "i1"}
         self.columns = {name: np.zeros(self.part_starts[-1], kind) for name, kind in types.items()}
@@ -76,9 +78,11 @@ class Catalogue:
         padded = measure == "length" and self._align > 1
         return _sums(aligned(values, self._align) if padded else values, starts)
 
-    def read(self, documents: Ints) -> list[Stored]:
+    def read(self, documents: Ints) -> list[StoredDocument]:
         places = self.places[documents].tolist()
-        return [Stored.read(self.tars[tar], offset, size) for tar, offset, size, _ in places]
+        return [
+            StoredDocument.read(self.tars[tar], offset, size) for tar, offset, size, _ in places
+        ]
 
     def replace(self, changes: dict[int, list[dict[str, int]]]) -> None:
         """Make one row of each of these documents for each of its sets of new values."""

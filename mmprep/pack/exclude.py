@@ -10,8 +10,8 @@ import pyarrow as pa
 from mmprep import storage
 from mmprep.errors import SettingsError
 from mmprep.format.manifest import digest
+from mmprep.pack.binpack.best_fit import Ints
 from mmprep.pack.catalogue import SAMPLE, Catalogue
-from mmprep.pack.fit import Ints
 from mmprep.pack.mixture import Input, split_name
 from mmprep.settings import suggest
 

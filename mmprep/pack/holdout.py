@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from mmprep.errors import SettingsError
+from mmprep.pack.binpack.best_fit import Ints
 from mmprep.pack.catalogue import SAMPLE, Catalogue
-from mmprep.pack.fit import Ints
 from mmprep.pack.links import Links, links
 from mmprep.pack.mixture import Input
 from mmprep.pack.settings import PackSettings

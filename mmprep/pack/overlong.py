@@ -10,12 +10,12 @@ from mmprep.format.encoded import read_index
 from mmprep.format.manifest import Cuts
 from mmprep.format.records import BLOCK
 from mmprep.format.rejects import Reject
+from mmprep.pack.binpack.best_fit import Ints
+from mmprep.pack.budgets import pack_budgets
 from mmprep.pack.catalogue import SAMPLE, Catalogue
-from mmprep.pack.cuts import NoCut, Piece, cut_sample
-from mmprep.pack.fit import Ints
-from mmprep.pack.limits import limits
 from mmprep.pack.settings import PackSettings
-from mmprep.pack.stored import Stored
+from mmprep.pack.stored import StoredDocument
+from mmprep.pack.truncate import CannotTruncate, KeptTokens, truncate_sample
 from mmprep.sample import Origin
 
 _FIX = "encode with lower pixel, tile or frame budgets"
@@ -26,7 +26,7 @@ def settle_overlong(
 ) -> dict[int, Reject | Cuts]:
     """What became of each of the `wanted` samples that is too much. Cuts enter the catalogue."""
     starts, problems = catalogue.starts(SAMPLE), dict[int, str]()
-    for limit in limits(settings):
+    for limit in pack_budgets(settings):
         needs = catalogue.needs(limit.measure, starts)
         for sample in np.flatnonzero((needs > limit.most) & wanted).tolist():
             problems.setdefault(sample, limit.describe(needs[sample]))
@@ -45,8 +45,8 @@ def settle_overlong(
         if settings.overlong != "reject":
             documents = catalogue.read(rows)
             try:
-                pieces = cut_sample(documents, settings, catalogue.model)
-            except NoCut as why:
+                pieces = truncate_sample(documents, settings, catalogue.model)
+            except CannotTruncate as why:
                 message = (
                     f"{problem}, and --overlong {settings.overlong} cannot help: {why}; "
                     f"raise the limit, choose another policy, or {_FIX}"
@@ -63,7 +63,7 @@ def settle_overlong(
 
 
 def _enter(
-    catalogue: Catalogue, documents: list[Stored], pieces: list[Piece]
+    catalogue: Catalogue, documents: list[StoredDocument], pieces: list[KeptTokens]
 ) -> tuple[list[list[dict[str, int]]], Cuts]:
     """The catalogue's values for each piece of each document, and the sample's losses."""
     values, lost = [], Cuts(samples=1, pieces=len(documents) * len(pieces))

@@ -9,10 +9,10 @@ import numpy as np
 
 from mmprep.format.records import BLOCK
 from mmprep.format.shards import shard_name
-from mmprep.pack.arrange import arrange, arrange_repeats, fewest_rows
+from mmprep.pack.binpack.arrange import arrange, arrange_repeats, fewest_rows
+from mmprep.pack.binpack.best_fit import Ints, ascending
+from mmprep.pack.budgets import pack_budgets
 from mmprep.pack.catalogue import PIECE, SAMPLE, Catalogue
-from mmprep.pack.fit import Ints, ascending
-from mmprep.pack.limits import limits
 from mmprep.pack.settings import PackSettings
 from mmprep.pack.stored import Ranges
 
@@ -49,7 +49,7 @@ class ShardPlan:
 
 
 @dataclass(frozen=True)
-class Packs:
+class PackPlan:
     """The documents of the catalogue that each pack holds, in the order of writing."""
 
     documents: Ints
@@ -61,14 +61,14 @@ class Packs:
         return len(self.bounds) - 1
 
 
-def plan_packs(catalogue: Catalogue, uses: Ints, settings: PackSettings) -> Packs:
+def plan_packs(catalogue: Catalogue, uses: Ints, settings: PackSettings) -> PackPlan:
     """Given how often each sample is used."""
     starts = catalogue.starts(PIECE)
     if len(starts) - 1 > len(uses):
         uses = uses[(catalogue.columns["opens"][starts[:-1]] == SAMPLE).cumsum() - 1]
     pieces = np.arange(len(uses), dtype=np.int32).repeat(uses)
     if not len(pieces):
-        return Packs(pieces, np.zeros(1, np.int32), 0)
+        return PackPlan(pieces, np.zeros(1, np.int32), 0)
     random = np.random.default_rng(settings.seed)
     # Shuffled first, so that samples of one length do not stay beside their neighbours in the file.
     random.shuffle(pieces)
@@ -88,22 +88,24 @@ def plan_packs(catalogue: Catalogue, uses: Ints, settings: PackSettings) -> Pack
         bounds = np.append(0, np.bincount(row_of)).cumsum(dtype=np.int32)
         del row_of
     if starts[-1] == len(starts) - 1:
-        return Packs(pieces, bounds, fewest)
+        return PackPlan(pieces, bounds, fewest)
     counts = np.diff(starts)[pieces]
     firsts = np.zeros(len(pieces) + 1, np.int32)
     counts.cumsum(out=firsts[1:])
     documents = (starts[pieces] - firsts[:-1]).repeat(counts)
     documents += np.arange(len(documents), dtype=np.int32)
-    return Packs(documents, firsts[bounds], fewest)
+    return PackPlan(documents, firsts[bounds], fewest)
 
 
-def plan_apart(catalogue: Catalogue, uses: Ints, settings: PackSettings) -> Packs:
+def plan_apart(catalogue: Catalogue, uses: Ints, settings: PackSettings) -> PackPlan:
     """With packs of its own for each input, so that evaluating one computes none of the others."""
     inputs = range(len(catalogue.source_starts) - 1) if uses.any() else [0]
     each = [plan_packs(catalogue, uses & catalogue.samples_of([n]), settings) for n in inputs]
     sizes = np.concatenate([np.diff(packs.bounds) for packs in each])
     documents = np.concatenate([packs.documents for packs in each])
-    return Packs(documents, np.append(0, sizes).cumsum(dtype=np.int32), sum(p.fewest for p in each))
+    return PackPlan(
+        documents, np.append(0, sizes).cumsum(dtype=np.int32), sum(p.fewest for p in each)
+    )
 
 
 def _repeats(documents: Ints) -> Ints | None:
@@ -121,8 +123,8 @@ def _needs(
     catalogue: Catalogue, starts: Ints, pieces: Ints, settings: PackSettings
 ) -> tuple[list[Ints], list[int]]:
     """What each piece takes of each budget, and the budgets."""
-    needs = [catalogue.needs(limit.measure, starts)[pieces] for limit in limits(settings)]
-    capacities = [limit.most for limit in limits(settings)]
+    needs = [catalogue.needs(limit.measure, starts)[pieces] for limit in pack_budgets(settings)]
+    capacities = [limit.most for limit in pack_budgets(settings)]
     # In units of the alignment, the solver's histogram is finer.
     needs[0] //= settings.align
     needs[0].clip(min=1, out=needs[0])
@@ -132,7 +134,7 @@ def _needs(
 
 def plan_shards(
     catalogue: Catalogue,
-    packs: Packs,
+    packs: PackPlan,
     settings: PackSettings,
     prefix: str = "",
     first_pack: int = 0,
@@ -152,7 +154,7 @@ def plan_shards(
     return shards
 
 
-def _mean_bytes(catalogue: Catalogue, packs: Packs, seq_len: int) -> float:
+def _mean_bytes(catalogue: Catalogue, packs: PackPlan, seq_len: int) -> float:
     """Of a pack: its media, each document's part of `meta.json`, and the padded row."""
     count = min(len(packs), _MEASURED)
     documents = packs.documents[: packs.bounds[count]]

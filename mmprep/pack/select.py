@@ -12,9 +12,9 @@ from mmprep.errors import SettingsError
 from mmprep.format.manifest import Cuts, Source
 from mmprep.format.rejects import Reject
 from mmprep.jobs.tally import Tally
+from mmprep.pack.binpack.best_fit import Ints
 from mmprep.pack.catalogue import SAMPLE, Catalogue
 from mmprep.pack.exclude import IdList, excluded
-from mmprep.pack.fit import Ints
 from mmprep.pack.holdout import hold_out, overlapping
 from mmprep.pack.links import field_values
 from mmprep.pack.mixture import MAX_WEIGHT, Input
@@ -34,7 +34,7 @@ class Subset:
 
 
 @dataclass(frozen=True)
-class Selection:
+class SampleSelection:
     train: Subset
     validation: Subset
     tally: Tally
@@ -43,7 +43,7 @@ class Selection:
 
 def select(
     inputs: Sequence[Input], catalogue: Catalogue, settings: PackSettings, lists: Sequence[IdList]
-) -> Selection:
+) -> SampleSelection:
     spans = [slice(*edges) for edges in pairwise(catalogue.source_starts)]
     notes = Counter[str]()
     held, listed, shared = _set_aside(inputs, catalogue, settings, lists, notes)
@@ -99,7 +99,7 @@ def select(
         )
     if validation.samples and not train.samples:
         raise SettingsError("nothing is left to train on; lower --validation, or raise the weights")
-    return Selection(train, validation, tally, cuts)
+    return SampleSelection(train, validation, tally, cuts)
 
 
 def _set_aside(

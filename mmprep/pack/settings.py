@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from msgspec import Meta
 
 from mmprep.errors import SettingsError
-from mmprep.settings import Settings
+from mmprep.settings import PATH, Settings
 
 _Budget = Annotated[int, Meta(ge=1, lt=1 << 31)] | None
 
@@ -52,6 +52,7 @@ class PackSettings(Settings, frozen=True, kw_only=True):
     ] = "drop"
     exclude_ids: Annotated[
         tuple[str, ...],
+        PATH,
         Meta(
             description="A file of ids to leave out, one on each line. NAME=FILE applies it to "
             "one input. Repeatable."

@@ -20,21 +20,21 @@ from mmprep.format.shards import (
     reader_indexes,
     uses_name,
 )
-from mmprep.jobs.part import PartOutput
-from mmprep.jobs.stage import Plan, Stage
+from mmprep.jobs.output import PartOutput
+from mmprep.jobs.stage import Stage, StagePlan
 from mmprep.pack.catalogue import Catalogue
 from mmprep.pack.exclude import read_lists
 from mmprep.pack.mixture import Input, named, require_compatible, source_names
-from mmprep.pack.plan import Packs, ShardPlan, plan_apart, plan_packs, plan_shards
-from mmprep.pack.row import write_pack
+from mmprep.pack.plan import PackPlan, ShardPlan, plan_apart, plan_packs, plan_shards
 from mmprep.pack.select import Subset, select
 from mmprep.pack.settings import PackSettings
-from mmprep.pack.stored import Stored
+from mmprep.pack.stored import StoredDocument
+from mmprep.pack.writer import write_pack
 
 _SHARD_FILES = ("shard-*.tar", "shard-*.tar.idx", "shard-*.tar.uses")
 
 
-class Pack(Stage[ShardPlan, PackManifest]):
+class PackStage(Stage[ShardPlan, PackManifest]):
     manifest_type = PackManifest
     patterns = (
         *(*_SHARD_FILES, *reader_indexes([])),
@@ -59,7 +59,7 @@ class Pack(Stage[ShardPlan, PackManifest]):
             for part in source.manifest.parts
         ]
 
-    def plan(self) -> Plan[ShardPlan]:
+    def plan(self) -> StagePlan[ShardPlan]:
         catalogue = Catalogue(self.mixture, self.settings)
         chosen = select(self.mixture, catalogue, self.settings, self.lists)
         train = plan_packs(catalogue, chosen.train.uses, self.settings)
@@ -72,9 +72,9 @@ class Pack(Stage[ShardPlan, PackManifest]):
             "validation": HeldOut(**self._figures(chosen.validation, held)) if held else None,
             "cuts": chosen.cuts,
         }
-        return Plan(shards, "packs", (), chosen.tally, facts)
+        return StagePlan(shards, "packs", tally=chosen.tally, facts=facts)
 
-    def _figures(self, subset: Subset, packs: Packs) -> dict[str, Any]:
+    def _figures(self, subset: Subset, packs: PackPlan) -> dict[str, Any]:
         tokens = sum(source.tokens for source in subset.sources)
         rows = tokens / self.settings.seq_len
         return {
@@ -103,9 +103,9 @@ class Pack(Stage[ShardPlan, PackManifest]):
         } | {key: own for key, own in optional.items() if any(v is not None for v in own)}
 
     def run(self, part: ShardPlan, out: PartOutput) -> None:
-        def read(place: tuple[int, int, int, int]) -> Stored:
+        def read(place: tuple[int, int, int, int]) -> StoredDocument:
             tar, offset, size, cut = place
-            whole = Stored.read(self.tars[tar], offset, size)
+            whole = StoredDocument.read(self.tars[tar], offset, size)
             return whole.cut(part.cuts[cut]) if cut else whole
 
         offsets = [0]
@@ -135,7 +135,7 @@ class Pack(Stage[ShardPlan, PackManifest]):
     def indexes(self, parts: Sequence[File]) -> Mapping[str, bytes]:
         return reader_indexes(*_by_subset(parts))
 
-    def finish(self, plan: Plan[ShardPlan], **common: Any) -> PackManifest:
+    def finish(self, plan: StagePlan[ShardPlan], **common: Any) -> PackManifest:
         train, held = _by_subset(common["parts"])
         common |= {
             "counts": PackCounts(**asdict(common["counts"]), **plan.facts["counts"]),

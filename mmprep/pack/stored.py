@@ -9,14 +9,14 @@ from numpy.typing import NDArray
 
 from mmprep.format.meta import IGNORE, MediaItem, Span, TurnSpans
 from mmprep.format.records import Record, read_record
-from mmprep.pack.limits import Measure
+from mmprep.pack.budgets import Measure
 
 Ranges = list[tuple[int, int]]
 """Start and stop of each stretch of tokens that stays, ascending."""
 
 
 @dataclass(frozen=True)
-class Stored:
+class StoredDocument:
     """An encoded document, of which only the head has been read."""
 
     path: str

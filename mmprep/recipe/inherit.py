@@ -1,41 +1,31 @@
 """Top-level keys apply to those datasets that can use them."""
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Collection, Iterable
 from typing import TypeVar
 
-from msgspec import structs
-
-from mmprep.errors import Inapplicable
-from mmprep.settings import Settings
+from mmprep.errors import SettingsError
+from mmprep.settings import Inapplicable, Settings
 
 S = TypeVar("S", bound=Settings)
-T = TypeVar("T")
 
 
-class LeftOut:
-    """For one stage, the top-level settings that each dataset has ruled out."""
+class Inheritance:
+    """For one stage, the top-level settings for which each dataset has no use."""
 
     def __init__(self, datasets: Iterable[str]) -> None:
-        self._refusals = {name: dict[str, Inapplicable]() for name in datasets}
+        self._refusals = {name: dict[str, str]() for name in datasets}
 
-    def build(
-        self, dataset: str, make: Callable[[S], T], settings: S, inherited: Collection[str]
-    ) -> T:
-        """`make` of the settings, without the inherited ones that it refuses."""
-        refused = self._refusals[dataset]
-        defaults = {field.name: field.default for field in structs.fields(settings)}
-        while True:
-            try:
-                return make(settings)
-            except Inapplicable as error:
-                if error.name not in inherited or error.name in refused:
-                    raise
-                refused[error.name] = error
-                settings = settings.replace(**{error.name: defaults[error.name]})
+    def applicable(
+        self, dataset: str, settings: S, inherited: Collection[str], inapplicable: Inapplicable
+    ) -> S:
+        """Without the inherited settings that do not apply. The stage refuses a dataset's own."""
+        unused = settings.refusals({n: inapplicable[n] for n in inapplicable if n in inherited})
+        self._refusals[dataset] |= unused
+        return settings.without(unused)
 
     def require_used(self) -> None:
         """A key that serves no dataset is a mistake."""
         first, *others = self._refusals.values()
-        for name, error in first.items():
-            if all(name in refused for refused in others):
-                raise error
+        for name, message in first.items():
+            if all(name in refusals for refusals in others):
+                raise SettingsError(message)

@@ -13,11 +13,11 @@ from mmprep.ingest.settings import IngestSettings
 from mmprep.jobs.options import RunOptions
 from mmprep.pack.mixture import MAX_WEIGHT
 from mmprep.pack.settings import PackSettings
-from mmprep.recipe.text import expand
+from mmprep.recipe.yaml_file import expand
 from mmprep.settings import Settings, refuse_unknown
 
 
-class Whole(Settings, frozen=True, kw_only=True):
+class RecipeSettings(Settings, frozen=True, kw_only=True):
     output: Annotated[
         str, Meta(min_length=1, description="The folder for datasets/NAME/... and shards/.")
     ]
@@ -27,7 +27,7 @@ class Whole(Settings, frozen=True, kw_only=True):
     ]
 
 
-class Share(Settings, frozen=True, kw_only=True):
+class DatasetSettings(Settings, frozen=True, kw_only=True):
     files: Annotated[
         tuple[str, ...], Meta(min_length=1, description="What `mmprep ingest` would be given.")
     ]
@@ -60,7 +60,7 @@ class Share(Settings, frozen=True, kw_only=True):
             raise SettingsError("it is held out, whole and once; remove its weight")
 
 
-class Target(NamedTuple):
+class KeyTarget(NamedTuple):
     kind: type[Settings]
     field: msgspec.structs.FieldInfo
 
@@ -72,7 +72,7 @@ class Target(NamedTuple):
         return True
 
 
-Keys = dict[str, list[Target]]
+Keys = dict[str, list[KeyTarget]]
 Values = dict[type[Settings], dict[str, Any]]
 """By class and field. None stands for the field's default."""
 
@@ -89,14 +89,14 @@ def _keys(*kinds: type[Settings]) -> Keys:
     keys: Keys = {}
     for kind in kinds:
         for field in msgspec.structs.fields(kind):
-            keys.setdefault(field.name, []).append(Target(kind, field))
+            keys.setdefault(field.name, []).append(KeyTarget(kind, field))
             if kind in _STAGES and uses[field.name] > 1:
-                keys[f"{_STAGES[kind]}_{field.name}"] = [Target(kind, field)]
+                keys[f"{_STAGES[kind]}_{field.name}"] = [KeyTarget(kind, field)]
     return keys
 
 
-TOP_LEVEL = _keys(Whole, IngestSettings, EncodeSettings, PackSettings, RunOptions)
-PER_DATASET = _keys(Share, IngestSettings, EncodeSettings)
+TOP_LEVEL = _keys(RecipeSettings, IngestSettings, EncodeSettings, PackSettings, RunOptions)
+PER_DATASET = _keys(DatasetSettings, IngestSettings, EncodeSettings)
 
 
 def assign(mapping: object, keys: Keys) -> Values:

@@ -6,7 +6,6 @@ import re
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import TypeVar
 
 from msgspec.structs import asdict
@@ -14,14 +13,22 @@ from msgspec.structs import asdict
 from mmprep import storage
 from mmprep.encode.settings import EncodeSettings
 from mmprep.errors import SettingsError
+from mmprep.ingest.inputs import inapplicable_to
 from mmprep.ingest.settings import IngestSettings
-from mmprep.ingest.stage import Ingest
+from mmprep.ingest.stage import IngestStage
 from mmprep.jobs.options import RunOptions
 from mmprep.pack.mixture import NAME, Input, split_name
 from mmprep.pack.settings import PackSettings
-from mmprep.recipe.inherit import LeftOut
-from mmprep.recipe.keys import PER_DATASET, TOP_LEVEL, Share, Values, Whole, assign
-from mmprep.recipe.text import parse
+from mmprep.recipe.inherit import Inheritance
+from mmprep.recipe.keys import (
+    PER_DATASET,
+    TOP_LEVEL,
+    DatasetSettings,
+    RecipeSettings,
+    Values,
+    assign,
+)
+from mmprep.recipe.yaml_file import parse
 from mmprep.settings import Settings, refuse_unknown
 
 S = TypeVar("S", bound=Settings)
@@ -30,8 +37,8 @@ S = TypeVar("S", bound=Settings)
 @dataclass(frozen=True)
 class Dataset:
     name: str
-    share: Share
-    ingest: Ingest
+    share: DatasetSettings
+    ingest: IngestStage
     encode: EncodeSettings
     inherited: frozenset[str]
     """Those of `encode`'s settings that come from the top level."""
@@ -63,15 +70,15 @@ def load_recipe(path: str, **options: object) -> Recipe:
     base = os.path.dirname(storage.absolute(path))
     with within(path):
         top = assign(parse(storage.read(path)), TOP_LEVEL)
-        whole, pack = _pick(Whole, top), _pick(PackSettings, top)
+        whole, pack = _pick(RecipeSettings, top), _pick(PackSettings, top)
         output, datasets = _beside(base, whole.output), []
         running = _pick(RunOptions, top).replace(**options)
-        left_out = LeftOut(whole.datasets)
+        inheritance = Inheritance(whole.datasets)
         for name, mapping in whole.datasets.items():
             with within(f"dataset {name!r}"):
                 own = assign(mapping, PER_DATASET)
-                datasets.append(_dataset(name, top, own, base, output, left_out))
-        left_out.require_used()
+                datasets.append(_dataset(name, top, own, base, output, inheritance))
+        inheritance.require_used()
         if all(dataset.share.held_out for dataset in datasets):
             raise SettingsError("every dataset is held out; add one to train on")
         # One vocabulary serves the mixture, so a token that one dataset adds is added for all.
@@ -130,13 +137,13 @@ def _id_file(base: str, text: str, names: Collection[str] = ()) -> str:
 
 
 def _dataset(
-    name: str, top: Values, own: Values, base: str, output: str, left_out: LeftOut
+    name: str, top: Values, own: Values, base: str, output: str, inheritance: Inheritance
 ) -> Dataset:
     if not re.fullmatch(NAME, name):
         raise SettingsError("its name becomes a folder; use letters, digits, '.', '-' and '_'")
-    share = _pick(Share, own)
+    share = _pick(DatasetSettings, own)
     # To `pack`, None would mean the recipe's, where `null` asks for the default.
-    declined = {key for key, value in own[Share].items() if value is None}
+    declined = {key for key, value in own[DatasetSettings].items() if value is None}
     if "validation" in declined:
         share = share.replace(validation=0)
     if "validation_by" in declined and top[PackSettings].get("validation_by"):
@@ -146,15 +153,16 @@ def _dataset(
         )
     ingest, encode = _pick(IngestSettings, top, own), _pick(EncodeSettings, top, own)
     ingest = ingest.replace(media_root=[_beside(base, root) for root in ingest.media_root])
-    make = partial(Ingest, [_pattern(base, file) for file in share.files], base=base)
+    files = [_pattern(base, file) for file in share.files]
 
     def inherited(kind: type[Settings]) -> frozenset[str]:
         return frozenset(top[kind].keys() - own[kind].keys())
 
+    ingest = inheritance.applicable(name, ingest, inherited(IngestSettings), inapplicable_to(files))
     return Dataset(
         name,
         share.replace(exclude_ids=[_id_file(base, file) for file in share.exclude_ids]),
-        left_out.build(name, make, ingest, inherited(IngestSettings)),
+        IngestStage(files, ingest, base),
         _resolved(encode, base),
         inherited(EncodeSettings),
         *(storage.join(output, "datasets", name, stage) for stage in ("samples", "encoded")),

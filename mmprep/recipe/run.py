@@ -1,19 +1,22 @@
 """Running a recipe's stages, as far as they are not current."""
 
 from collections.abc import Iterator, Mapping
+from functools import cache
 from typing import Any
 
+from mmprep.encode.stage import EncodeStage, load_encoder
 from mmprep.errors import SettingsError
-from mmprep.format.manifest import MANIFEST, PackManifest, dump_manifest, read_any_manifest
-from mmprep.jobs.folder import Folder
+from mmprep.format.manifest import PackManifest, read_any_manifest
+from mmprep.jobs.folder import OutputFolder
 from mmprep.jobs.options import RunOptions
 from mmprep.jobs.progress import Progress
 from mmprep.jobs.run import run_stage
 from mmprep.jobs.stage import Stage
-from mmprep.pack.stage import Pack
-from mmprep.recipe.encodes import encode_stages, relabelled
-from mmprep.recipe.load import Recipe
-from mmprep.recipe.state import lacks_media, state_of
+from mmprep.jobs.status import lacks_media, output_status
+from mmprep.pack.mixture import require_compatible
+from mmprep.pack.stage import PackStage
+from mmprep.recipe.inherit import Inheritance
+from mmprep.recipe.load import Recipe, within
 
 
 def run_recipe(recipe: Recipe, progress: Progress | None = None) -> PackManifest:
@@ -23,20 +26,34 @@ def run_recipe(recipe: Recipe, progress: Progress | None = None) -> PackManifest
     # Quick work first, so that no wrong path or setting waits behind hours of encoding.
     _run_all({own.samples: own.ingest for own in datasets}, options, progress)
     stages = encode_stages(recipe, {own.name: own.samples for own in datasets})
-    for dataset in datasets:
-        if manifest := relabelled(stages[dataset.name], dataset.encoded):
-            with (folder := Folder(dataset.encoded)).locked():
-                folder.write(MANIFEST, [dump_manifest(manifest)])
-                folder.tidy(keep_receipts=True)
     _run_all({own.encoded: stages[own.name] for own in datasets}, options, progress)
 
-    pack = Pack([own.input(own.encoded) for own in datasets], recipe.pack)
-    if (state := state_of(pack, recipe.shards, options)).action == "replace":
-        progress.advise([f"packing again, since {state.why}"])
+    pack = PackStage([own.input(own.encoded) for own in datasets], recipe.pack)
+    if (status := output_status(pack, recipe.shards, options)).action == "replace":
+        progress.advise([f"packing again, since {status.why}"])
     replacing = options.replace(overwrite=True)
     shards = run_stage(pack, recipe.shards, replacing, progress, keep_current=True)
     progress.advise(list(_losses(recipe)))
     return shards
+
+
+def encode_stages(recipe: Recipe, samples: Mapping[str, str]) -> dict[str, EncodeStage]:
+    """Of the datasets for which `samples` has a folder. Equal settings share one loaded model."""
+    stages, inheritance = {}, Inheritance(dataset.name for dataset in recipe.datasets)
+    load, models = cache(load_encoder), []
+    for dataset in (dataset for dataset in recipe.datasets if dataset.name in samples):
+        name, settings, inherited = dataset.name, dataset.encode, dataset.inherited
+        with within(f"dataset {name!r}"):
+            settings = inheritance.applicable(name, settings, inherited, settings.inapplicable())
+            settings = inheritance.applicable(
+                name, settings, inherited, load(settings).inapplicable
+            )
+            stages[name] = EncodeStage(samples[name], settings, load(settings))
+            models.append((name, stages[name].encoder.info))
+    inheritance.require_used()
+    if models:
+        require_compatible(models)
+    return stages
 
 
 def _losses(recipe: Recipe) -> Iterator[str]:
@@ -59,15 +76,19 @@ def _run_all(
     stages: Mapping[str, Stage[Any, Any]], options: RunOptions, progress: Progress
 ) -> None:
     """By their output folders. If one may not be replaced, none is begun."""
-    states = {folder: state_of(stage, folder, options) for folder, stage in stages.items()}
-    stale = [f"  {folder}: {own.why}" for folder, own in states.items() if own.action == "replace"]
+    statuses = {folder: output_status(stage, folder, options) for folder, stage in stages.items()}
+    stale = [
+        f"  {folder}: {status.why}"
+        for folder, status in statuses.items()
+        if status.action == "replace"
+    ]
     if stale and not options.overwrite:
         fix = "Add --overwrite to replace only what is out of date; --dry-run shows what that is"
         raise SettingsError("\n".join(["earlier work does not match the recipe", *stale, fix]))
     for folder, stage in stages.items():
         # `run_stage` would find the same, but only after planning and starting its workers.
-        if states[folder].action == "keep" and not (options.strict or Folder(folder).is_untidy()):
+        is_current = statuses[folder].action == "keep" and not OutputFolder(folder).is_untidy()
+        if is_current and not options.strict:
             progress.finished(folder, read_any_manifest(folder), None)
         else:
-            replace = states[folder].action == "replace"
-            run_stage(stage, folder, options, progress, keep_current=not replace)
+            run_stage(stage, folder, options, progress, keep_current=True)

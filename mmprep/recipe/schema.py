@@ -5,15 +5,11 @@ from typing import Any
 
 import msgspec
 
-from mmprep.recipe.keys import PER_DATASET, TOP_LEVEL, Keys, Target
+from mmprep.recipe.keys import PER_DATASET, TOP_LEVEL, Keys, KeyTarget
+from mmprep.settings import marks
 
 _DEFERRED = {"type": ["string", "null"], "pattern": r"\$\{"}
 """Any key may hold a variable, or null for its default."""
-_ALSO = {
-    "tools": {"type": "array", "items": {"type": "object"}},
-    "template_arg": {"type": "object"},
-}
-"""Forms that the settings convert for themselves."""
 
 
 def recipe_schema() -> dict[str, Any]:
@@ -62,14 +58,15 @@ def _mapping(keys: Keys) -> dict[str, Any]:
     }
 
 
-def _value(targets: list[Target]) -> dict[str, Any]:
+def _value(targets: list[KeyTarget]) -> dict[str, Any]:
     forms, descriptions = [], []
     for target in targets:
         own = msgspec.json.schema(target.field.type)
         descriptions.append(own.pop("description"))
         for form in own.get("anyOf", [own]):
             forms += [form, form["items"]] if "items" in form else [form]  # A list of one.
-    forms += filter(None, [_ALSO.get(targets[0].field.name)])
+    if further := marks(targets[0].field).get("also"):
+        forms.append(msgspec.json.schema(further))
     forms = [form for i, form in enumerate(forms) if form not in (*forms[:i], {"type": "null"})]
     deferred = {"$ref": "#/definitions/_deferred"}
     value = {"description": " ".join(dict.fromkeys(descriptions)), "anyOf": [*forms, deferred]}

@@ -1,8 +1,8 @@
 """Trying a stage on a few records, and from that the bytes of the whole."""
 
 import math
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -11,14 +11,10 @@ from numpy.typing import NDArray
 from mmprep import storage
 from mmprep.format.encoded import read_index
 from mmprep.format.manifest import Manifest
-from mmprep.format.rejects import Reject
 from mmprep.format.samples import SampleTable, read_samples
-from mmprep.jobs.options import RunOptions
-from mmprep.jobs.part import PartOutput
 from mmprep.jobs.progress import Progress
-from mmprep.jobs.run import run_stage
-from mmprep.jobs.stage import Plan, Stage
-from mmprep.jobs.tally import Tally, spread_rows
+from mmprep.jobs.run import run_trial
+from mmprep.jobs.stage import Stage
 from mmprep.pack.mixture import Input
 from mmprep.pack.settings import PackSettings
 
@@ -27,40 +23,6 @@ _TRIED_WITH_A_FILTER = 1000
 _INDEXES_READ = 64
 _MEMBER = 900
 """The bytes of a tar member beside its values: headers and mean padding."""
-
-
-class _Few(Stage[Any, Any]):
-    """Another stage, on records from all over its plan, and in this process."""
-
-    patterns = ()
-
-    def __init__(self, whole: Stage[Any, Any]) -> None:
-        self.whole, self.settings, self.manifest_type = whole, whole.settings, whole.manifest_type
-        plan = whole.plan()
-        counts = [part.count for part in plan.parts]
-        filtered = getattr(whole.settings, "where", ())
-        tried = min(_TRIED_WITH_A_FILTER if filtered else _TRIED, sum(counts))
-        parts = [
-            replace(plan.parts[i], rows=[plan.parts[i].rows[row] for row in rows])
-            for i, rows in spread_rows(counts, tried, seed=0)
-        ]
-        self.scale = sum(counts) / max(tried, 1)
-        self._plan = replace(plan, parts=parts, probe=(), sizing=None, tally=Tally())
-
-    def plan(self) -> Plan[Any]:
-        return self._plan
-
-    def inputs(self) -> dict[str, Any]:
-        return {}
-
-    def run(self, part: Any, out: PartOutput) -> None:
-        self.whole.run(part, out)
-
-    def finish(self, plan: Plan[Any], **common: Any) -> Any:
-        return self.whole.finish(plan, **common)
-
-    def advice(self, plan: Plan[Any], rejects: Iterable[Reject]) -> list[str]:
-        return self.whole.advice(plan, rejects)
 
 
 class _Listener(Progress):
@@ -72,7 +34,7 @@ class _Listener(Progress):
 
 
 @dataclass(frozen=True)
-class Sampled:
+class TrialOutput:
     """An output in which each record stands for `scale` records."""
 
     folder: str
@@ -81,14 +43,14 @@ class Sampled:
     advice: Sequence[str] = ()
 
 
-def try_stage(stage: Stage[Any, Any], folder: str, scale: float = 1) -> Sampled:
+def try_stage(stage: Stage[Any, Any], folder: str, scale: float = 1) -> TrialOutput:
     """`scale` is that of the stage's input."""
-    few, heard = _Few(stage), _Listener()
-    manifest = run_stage(few, folder, RunOptions(workers=1, max_rejects=1), heard)
-    return Sampled(folder, manifest, scale * few.scale, heard.advice)
+    records = _TRIED_WITH_A_FILTER if getattr(stage.settings, "where", ()) else _TRIED
+    manifest, each = run_trial(stage, folder, records, heard := _Listener())
+    return TrialOutput(folder, manifest, scale * each, heard.advice)
 
 
-def samples_bytes(tried: Sampled) -> float:
+def samples_bytes(tried: TrialOutput) -> float:
     """The samples go into one table, since a table's own bytes do not grow with them."""
     table, files = SampleTable(), tried.manifest.parts + tried.manifest.indexes
     for part in tried.manifest.parts:
@@ -98,7 +60,7 @@ def samples_bytes(tried: Sampled) -> float:
     return empty + (len(table.dump()) - empty + media) * tried.scale
 
 
-def encoded_bytes(tried: Sampled) -> float:
+def encoded_bytes(tried: TrialOutput) -> float:
     parts = tried.manifest.parts
     sizes = (read_index(tried.folder, part, ["size"])["size"].to_numpy().sum() for part in parts)
     return float(sum(sizes)) * tried.scale

@@ -12,7 +12,7 @@ _AFTER_EVICTION = 0.9
 
 
 @dataclass(frozen=True)
-class Cache:
+class PackCache:
     """Training never fails for its sake: what cannot be read or written here is just fetched."""
 
     folder: str

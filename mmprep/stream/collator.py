@@ -9,14 +9,14 @@ import torch
 
 from mmprep.errors import SettingsError
 from mmprep.settings import suggest
+from mmprep.stream.batches import TRAINERS, RankRow, count
 from mmprep.stream.dataset import PackedDataset
 from mmprep.stream.generation import CAPTION_DROPOUT, GenerationBatches
-from mmprep.stream.media import Call, encoder_calls
+from mmprep.stream.media import EncoderBatch, encoder_batches
 from mmprep.stream.pack import Pack
+from mmprep.stream.parallel.splits import Split
 from mmprep.stream.row import Row, document_targets
-from mmprep.stream.splits import Split
-from mmprep.stream.trainers import TRAINERS, View, count
-from mmprep.stream.transform import MediaTransform, Transform
+from mmprep.stream.transform import MediaTransform, SeededTransform
 
 _MEANS = ("token", "sample")
 
@@ -64,7 +64,7 @@ class Collator:
         self.collapse = collapse
         self._transform = None
         if media_transform is not None:
-            self._transform = Transform(media_transform, self.model)
+            self._transform = SeededTransform(media_transform, self.model)
         self._require_collapsible()
         self._generation = self._for_generator(dataset, caption_dropout)
         self._require_kernel()
@@ -139,7 +139,7 @@ class Collator:
         if self._generation:
             return self._generation(packs)
         row = Row.join(packs, self.model, self.device)
-        calls = encoder_calls(packs, self.model, self._transform)
+        calls = encoder_batches(packs, self.model, self._transform)
         self._require_divisible(row)
         spans = sorted(span for call in calls for _, item in call.items for span in item.spans)
         if not self.split:
@@ -149,7 +149,7 @@ class Collator:
             else:
                 calls = [call for call in calls if call.items]
         shown = row.collapsed(spans) if self.collapse else row
-        view = View(shown, self.model, self.per_sample, self.split, row)
+        view = RankRow(shown, self.model, self.per_sample, self.split, row)
         batch, routes = TRAINERS[self.trainer](view), {}
         if self.collapse:
             batch["placeholder_lengths"] = row.upload(np.array([n for _, _, n in spans if n]))
@@ -174,7 +174,7 @@ class Collator:
             )
 
     def _with_dummies(
-        self, row: Row, idle: Sequence[Call]
+        self, row: Row, idle: Sequence[EncoderBatch]
     ) -> tuple[Row, list[tuple[int, int, int]]]:
         """Their placeholders form a document without targets, which no other attends to.
 

@@ -8,7 +8,7 @@ from mmprep.errors import BadSample, RunError
 from mmprep.format.compact import ORIGINAL
 from mmprep.format.meta import DECODED, Member
 from mmprep.format.records import Record, media_file
-from mmprep.media.finish import finish
+from mmprep.media.compact import finish
 from mmprep.stream.pack import Pack
 
 _ALIGN = 64

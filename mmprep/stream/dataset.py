@@ -14,12 +14,12 @@ from mmprep import storage
 from mmprep.errors import SettingsError
 from mmprep.format.manifest import File, PackManifest, read_manifest, require_whole
 from mmprep.settings import suggest
-from mmprep.stream.agreement import require_agreement
-from mmprep.stream.cache import Cache
-from mmprep.stream.fetch import Fetcher, Place
-from mmprep.stream.order import Order
+from mmprep.stream.cache import PackCache
+from mmprep.stream.check import check_model
+from mmprep.stream.fetch import PackAddress, PackFetcher
+from mmprep.stream.order import EpochOrder
 from mmprep.stream.pack import Pack
-from mmprep.stream.selection import Selection, sources_in
+from mmprep.stream.selection import PackSelection, sources_in
 
 
 class PackedDataset(Dataset[Pack]):
@@ -65,13 +65,13 @@ class PackedDataset(Dataset[Pack]):
         self.read_ahead = 4 * storage.is_remote(self.folder) if read_ahead is None else read_ahead
         if self.read_ahead < 0 or not cache_gb > 0:
             raise SettingsError("read_ahead must be at least 0, and cache_gb above 0")
-        local = None if cache is None else Cache(os.path.abspath(cache), int(cache_gb * 1e9))
-        self._fetcher = Fetcher(self.folder, self._shards, self.manifest.indexes, media, local)
+        local = None if cache is None else PackCache(os.path.abspath(cache), int(cache_gb * 1e9))
+        self._fetcher = PackFetcher(self.folder, self._shards, self.manifest.indexes, media, local)
         self._select(source, once, seed)
 
     def _select(self, source: str | None, once: bool, seed: int) -> None:
         self.source, self.once, self.drop_last = source, once, self.drop_last and not once
-        self._selection = Selection(
+        self._selection = PackSelection(
             self.folder, self.manifest, self.subset, self._shards, source, once
         )
         self.packs = sum(self._selection.counts)
@@ -83,7 +83,7 @@ class PackedDataset(Dataset[Pack]):
         self._last: int | None = None
         # Seed, epoch and start, in shared memory, so that changes reach persistent workers.
         self._state = torch.tensor([seed, 0, 0], device="cpu").share_memory_()
-        self._order: tuple[tuple[int, int], Order] | None = None
+        self._order: tuple[tuple[int, int], EpochOrder] | None = None
 
     def counted_once(self, source: str | None = None) -> Self:
         """This dataset from its start, with `once=True`, and with `source` if that is given."""
@@ -99,7 +99,7 @@ class PackedDataset(Dataset[Pack]):
 
     def check(self, model: torch.nn.Module) -> None:
         """Refuses a model of another family, vocabulary or media geometry than the shards'."""
-        require_agreement(self.folder, self.manifest.model, model)
+        check_model(self.folder, self.manifest.model, model)
 
     def _subset(self, name: str) -> list[File]:
         subsets = {"train": self.manifest.parts, "validation": self.manifest.validation_shards()}
@@ -185,13 +185,13 @@ class PackedDataset(Dataset[Pack]):
         steps = [range(len(self))[index] for index in indices]
         seed, epoch, start = self._state.tolist()
         if self._order is None or self._order[0] != (seed, epoch):
-            self._order = (seed, epoch), Order(self._selection.counts, seed, epoch)
+            self._order = (seed, epoch), EpochOrder(self._selection.counts, seed, epoch)
         order = self._order[1]
 
         def position(step: int) -> int:
             return int(start) + step * self.world_size + self.rank
 
-        def place(step: int) -> Place:
+        def place(step: int) -> PackAddress:
             return self._selection.place(*order[position(step) % self.packs])
 
         # A DataLoader deals batches to its workers in turn. What this process asked for last

@@ -17,7 +17,7 @@ from mmprep.stream.pack import upload
 
 
 @dataclass(frozen=True)
-class Item:
+class DeviceMedia:
     meta: MediaItem
     tensors: dict[str, Tensor]
 
@@ -40,7 +40,9 @@ def _normalise(pixels: Tensor, rule: Normalisation, channel_axis: int) -> Tensor
     return values.sub_(mean.view(shape)).div_(std.view(shape))
 
 
-def _stack(items: Sequence[Item], member: str, rule: Normalisation, dtype: torch.dtype) -> Tensor:
+def _stack(
+    items: Sequence[DeviceMedia], member: str, rule: Normalisation, dtype: torch.dtype
+) -> Tensor:
     stored = [item.tensors[member] for item in items]
     counts = [len(pixels) for pixels in stored]
     values = stored[0].new_empty((sum(counts), 3, *stored[0].shape[1:3]), dtype=dtype)
@@ -49,7 +51,7 @@ def _stack(items: Sequence[Item], member: str, rule: Normalisation, dtype: torch
     return values
 
 
-def _images_per_document(items: Sequence[Item]) -> list[int]:
+def _images_per_document(items: Sequence[DeviceMedia]) -> list[int]:
     """LLaVA-OneVision reads a 1 as an image in tiles, and more as that many single squares."""
     counts = []
     for tiled, run in groupby(items, lambda item: len(item.tensors["pixels"]) > 1):
@@ -66,7 +68,7 @@ def _images_per_document(items: Sequence[Item]) -> list[int]:
     return counts
 
 
-def _tiles(layout: Tiles, items: Sequence[Item], dtype: torch.dtype) -> dict[str, Any]:
+def _tiles(layout: Tiles, items: Sequence[DeviceMedia], dtype: torch.dtype) -> dict[str, Any]:
     values = _stack(items, "pixels", layout.normalisation, dtype)
     first_axes = {"row": (1, -1), "flat": (-1,), "videos": (len(items), -1)}[layout.form]
     result: dict[str, Any] = {layout.values_key: values.unflatten(0, first_axes)}
@@ -92,7 +94,9 @@ def _tiles(layout: Tiles, items: Sequence[Item], dtype: torch.dtype) -> dict[str
     return result
 
 
-def _patches(layout: Patches, items: Sequence[Item], dtype: torch.dtype) -> dict[str, Tensor]:
+def _patches(
+    layout: Patches, items: Sequence[DeviceMedia], dtype: torch.dtype
+) -> dict[str, Tensor]:
     side, merge, group = layout.patch_size, layout.merge_size, layout.temporal_patch_size
     device = items[0].tensors["pixels"].device
     counts = [item.meta.cost for item in items]
@@ -120,7 +124,7 @@ def _patches(layout: Patches, items: Sequence[Item], dtype: torch.dtype) -> dict
 
 
 def _mel_windows(
-    layout: MelWindows, items: Sequence[Item], dtype: torch.dtype
+    layout: MelWindows, items: Sequence[DeviceMedia], dtype: torch.dtype
 ) -> dict[str, Tensor]:
     valid: list[int] = []
     windows: list[Tensor] = []
@@ -141,20 +145,20 @@ def _mel_windows(
     return result
 
 
-_EXPANDERS: dict[type, Callable[[Any, Sequence[Item], torch.dtype], dict[str, Tensor]]] = {
+_EXPANDERS: dict[type, Callable[[Any, Sequence[DeviceMedia], torch.dtype], dict[str, Tensor]]] = {
     Tiles: _tiles,
     Patches: _patches,
     MelWindows: _mel_windows,
 }
 
 
-def expand(layout: Layout, items: Sequence[Item], dtype: torch.dtype) -> dict[str, Tensor]:
+def expand(layout: Layout, items: Sequence[DeviceMedia], dtype: torch.dtype) -> dict[str, Tensor]:
     """The `forward` arguments for one or more items of one kind, in token order."""
     return _EXPANDERS[type(layout)](layout, items, dtype)
 
 
 def expand_all(
-    layouts: Mapping[str, Layout], items: Sequence[Item], dtype: torch.dtype
+    layouts: Mapping[str, Layout], items: Sequence[DeviceMedia], dtype: torch.dtype
 ) -> dict[str, Tensor]:
     """Like `expand`, for items of any kinds. Images and frames may share one tensor."""
     by_key, result = defaultdict(list), {}

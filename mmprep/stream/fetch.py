@@ -15,22 +15,22 @@ from mmprep.format.compact import ORIGINAL
 from mmprep.format.manifest import File
 from mmprep.format.records import Record
 from mmprep.format.shards import offsets_name, read_offsets
-from mmprep.stream.cache import Cache
+from mmprep.stream.cache import PackCache
 from mmprep.stream.order import WINDOW
 from mmprep.stream.pack import Pack
 
-Place = tuple[int, int]
+PackAddress = tuple[int, int]
 """A shard, and a pack within it."""
 
 
-class Fetcher:
+class PackFetcher:
     def __init__(
         self,
         folder: str,
         shards: Sequence[File],
         indexes: Sequence[File],
         media: bool,
-        cache: Cache | None,
+        cache: PackCache | None,
     ) -> None:
         self._folder, self._shards, self._media, self._cache = folder, shards, media, cache
         self._indexes = {file.name: file for file in indexes}
@@ -43,10 +43,10 @@ class Fetcher:
         """In each process anew, since threads do not survive a fork."""
         self._process, self._lock = os.getpid(), threading.Lock()
         self._threads = ThreadPoolExecutor(8)
-        self._ahead: dict[Place, Future[Pack]] = {}
+        self._ahead: dict[PackAddress, Future[Pack]] = {}
         self._offsets: dict[int, list[int]] = {}
 
-    def get(self, places: Sequence[Place], later: Sequence[Place]) -> list[Pack]:
+    def get(self, places: Sequence[PackAddress], later: Sequence[PackAddress]) -> list[Pack]:
         """The packs at `places`. Those that will be wanted `later` are fetched meanwhile."""
         if self._process != os.getpid():
             self._start()
@@ -62,10 +62,10 @@ class Fetcher:
             packs.append(self._finished(future.result() if future else self._read(place), place))
         return packs
 
-    def _path(self, place: Place) -> str:
+    def _path(self, place: PackAddress) -> str:
         return storage.join(self._folder, self._shards[place[0]].name)
 
-    def _read(self, place: Place) -> Pack:
+    def _read(self, place: PackAddress) -> Pack:
         path, (shard, number) = self._path(place), place
         try:
             first, end = self._shard_offsets(shard)[number : number + 2]
@@ -92,7 +92,7 @@ class Fetcher:
                 self._offsets[shard] = read_offsets(self._folder, index)
             return self._offsets[shard]
 
-    def _finished(self, pack: Pack, place: Place) -> Pack:
+    def _finished(self, pack: Pack, place: PackAddress) -> Pack:
         if not (self._media and any(i.encoding == ORIGINAL for i in pack.record.meta.media)):
             return pack
         from mmprep.stream.compact import decoded  # Only this store needs the decoders.

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from mmprep.errors import SettingsError
 from mmprep.format import generation as kinds
-from mmprep.format.generation import Generation, TextEncoder
+from mmprep.format.generation import GenerationInfo, TextEncoder
 from mmprep.format.meta import MediaItem
 from mmprep.stream.pack import Pack, upload
 
@@ -21,7 +21,7 @@ _LISTED = ("src_ref_images", "src_ref_images_rejected")
 
 @dataclass(frozen=True)
 class GenerationBatches:
-    generation: Generation
+    generation: GenerationInfo
     device: torch.device
     dtype: torch.dtype
     caption_dropout: float

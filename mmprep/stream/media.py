@@ -12,15 +12,15 @@ from mmprep.errors import SettingsError
 from mmprep.format.layouts import Layout, ModelInfo, Tiles
 from mmprep.format.meta import DECODED, MediaItem
 from mmprep.stream.dummies import dummies
-from mmprep.stream.exchange import Route, balance
-from mmprep.stream.expand import Item, expand_all
+from mmprep.stream.expand import DeviceMedia, expand_all
 from mmprep.stream.pack import Pack, upload
-from mmprep.stream.splits import Ints
-from mmprep.stream.transform import Transform
+from mmprep.stream.parallel.exchange import Route, balance
+from mmprep.stream.parallel.splits import Indices
+from mmprep.stream.transform import SeededTransform
 
 
 @dataclass(frozen=True)
-class Call:
+class EncoderBatch:
     """The items that go into one argument of the model. Some models take video as images."""
 
     kind: str
@@ -28,7 +28,7 @@ class Call:
     layouts: Mapping[str, Layout]
     items: list[tuple[Pack, MediaItem]]
     """Their spans count the documents of the whole row."""
-    transform: Transform | None = None
+    transform: SeededTransform | None = None
 
     @property
     def layout(self) -> Layout:
@@ -39,7 +39,9 @@ class Call:
     ) -> dict[str, Tensor]:
         """Only these items are copied to the device. With none, the dummy stands in."""
         moved = [
-            Item(meta, {name: upload(pack.tensor(m), device) for name, m in meta.members.items()})
+            DeviceMedia(
+                meta, {name: upload(pack.tensor(m), device) for name, m in meta.members.items()}
+            )
             for pack, meta in items
         ]
         if self.transform:
@@ -64,7 +66,12 @@ class Call:
         return [owners[unit] for unit in units]
 
     def share(
-        self, starts: Ints, token_index: Ints, rank: int, device: torch.device, dtype: torch.dtype
+        self,
+        starts: Indices,
+        token_index: Indices,
+        rank: int,
+        device: torch.device,
+        dtype: torch.dtype,
     ) -> tuple[dict[str, Tensor], Route]:
         """Given where each document starts. Calls are balanced singly: ranks meet after each."""
         owners = self._owners(len(token_index))
@@ -83,13 +90,13 @@ class Call:
         )
 
 
-def encoder_calls(
-    packs: Sequence[Pack], model: ModelInfo, transform: Transform | None = None
-) -> list[Call]:
+def encoder_batches(
+    packs: Sequence[Pack], model: ModelInfo, transform: SeededTransform | None = None
+) -> list[EncoderBatch]:
     """One for each that the model has, in the same order on all ranks, with items or without."""
-    calls: dict[str, Call] = {}
+    calls: dict[str, EncoderBatch] = {}
     for kind, layout in model.media.items():
-        calls.setdefault(layout.values_key, Call(kind, model.media, [], transform))
+        calls.setdefault(layout.values_key, EncoderBatch(kind, model.media, [], transform))
     documents = 0
     for pack in packs:
         for item in pack.record.meta.media:

@@ -13,7 +13,7 @@ RUN = 32
 """The most packs of a shard that are read one after the other."""
 
 
-class Order:
+class EpochOrder:
     """Shuffles the shards, and interleaves those of a window. Holds one window at a time.
 
     A shard is read in shuffled runs of neighbours. They are a random draw already, since `pack`

@@ -16,10 +16,10 @@ from mmprep.format.layouts import ModelInfo, Tiles
 from mmprep.format.manifest import Source
 from mmprep.format.meta import IGNORE, Document, MediaItem, TurnSpans
 from mmprep.settings import suggest
+from mmprep.stream.batches import token_types
 from mmprep.stream.dataset import PackedDataset
-from mmprep.stream.expand import Item, expand_all
+from mmprep.stream.expand import DeviceMedia, expand_all
 from mmprep.stream.pack import Pack, upload
-from mmprep.stream.trainers import token_types
 
 _ANSWERS = ("last", "all")
 
@@ -155,7 +155,7 @@ def _media(
     prompts: Sequence[_Prompt], model: ModelInfo, device: torch.device, dtype: torch.dtype
 ) -> dict[str, Tensor]:
     items = [
-        Item(
+        DeviceMedia(
             replace(meta, block=(row, *meta.block[1:])),
             {name: upload(prompt.pack.tensor(own), device) for name, own in meta.members.items()},
         )

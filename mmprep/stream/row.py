@@ -1,7 +1,8 @@
 """One or more packs, joined into a row on the device."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Self
 
 import numpy as np
@@ -10,9 +11,8 @@ from torch import Tensor
 
 from mmprep.format.layouts import ModelInfo
 from mmprep.format.meta import IGNORE
-from mmprep.stream.collapse import collapse
 from mmprep.stream.pack import Pack, upload
-from mmprep.stream.splits import Ints
+from mmprep.stream.parallel.splits import Indices
 
 
 def document_targets(packs: Sequence[Pack]) -> list[int]:
@@ -73,7 +73,7 @@ class Row:
         lengths = (padded - self.padded_lengths + self.lengths).tolist()
         return type(self)(tokens, lengths, short.padded_lengths, self.targets)
 
-    def starts(self) -> Ints:
+    def starts(self) -> Indices:
         """Where each document starts, then where the row ends."""
         return np.cumsum([0, *self.padded_lengths])
 
@@ -91,3 +91,28 @@ class Row:
             shares = (1 / np.maximum(self.targets, 1)).repeat(self.padded_lengths)
             weights *= self.upload(shares, torch.float32)
         return weights
+
+
+@dataclass(frozen=True)
+class Collapsed:
+    index: Tensor
+    """The places of the row that stay, on the host. Take them from ids, labels and positions."""
+    padded_lengths: list[int]
+
+
+def collapse(padded_lengths: Sequence[int], spans: Iterable[tuple[int, int, int]]) -> Collapsed:
+    """Keep the first token of each span: a document of the row, a start within it and a length.
+
+    The spans come from the media entries, since the ids cannot tell two adjacent runs from one.
+
+    >>> short = collapse([4, 6], [(0, 1, 2), (1, 0, 2), (1, 2, 3)])
+    >>> short.index.tolist(), short.padded_lengths
+    ([0, 1, 3, 4, 6, 9], [3, 3])
+    """
+    starts, lengths = [0, *accumulate(padded_lengths)], list(padded_lengths)
+    keep = torch.ones(starts[-1], dtype=torch.bool, device="cpu")
+    for document, start, length in spans:
+        first = starts[document] + start
+        keep[first + 1 : first + length] = False
+        lengths[document] -= max(0, length - 1)
+    return Collapsed(keep.nonzero().flatten(), lengths)

@@ -12,7 +12,7 @@ from mmprep.errors import SettingsError
 from mmprep.format.manifest import File, PackManifest
 from mmprep.format.shards import read_uses, uses_name
 from mmprep.settings import suggest
-from mmprep.stream.fetch import Place
+from mmprep.stream.fetch import PackAddress
 from mmprep.stream.pack import Pack
 
 
@@ -23,7 +23,7 @@ def sources_in(manifest: PackManifest, subset: str) -> dict[str, int]:
     return {source.name: number for number, source in enumerate(listed) if source.samples}
 
 
-class Selection:
+class PackSelection:
     """All packs, or those with a document of one `source`, or with one that is no repeat."""
 
     def __init__(
@@ -67,12 +67,12 @@ class Selection:
         """The packs of each shard that has any."""
         return [len(packs) for _, packs in self._packs]
 
-    def place(self, shard: int, number: int) -> Place:
+    def place(self, shard: int, number: int) -> PackAddress:
         """From a place among `counts` to one among all shards."""
         own, packs = self._packs[shard]
         return own, packs[number]
 
-    def applied(self, pack: Pack, place: Place) -> Pack:
+    def applied(self, pack: Pack, place: PackAddress) -> Pack:
         if not self._uses:
             return pack
         uses = self._uses[place[0]]

@@ -13,7 +13,7 @@ from mmprep.format.layouts import MelWindows, ModelInfo, Tiles
 from mmprep.format.manifest import digest
 from mmprep.format.meta import MediaItem
 from mmprep.settings import suggest
-from mmprep.stream.expand import Item
+from mmprep.stream.expand import DeviceMedia
 from mmprep.stream.pack import Pack
 
 Function = Callable[[Tensor], Tensor]
@@ -21,7 +21,7 @@ MediaTransform = Function | Mapping[str, Function]
 """For all media, or by kind. It gets uint8 [N, 3, H, W], or float32 [bands, frames]."""
 
 
-class Transform:
+class SeededTransform:
     def __init__(self, given: MediaTransform, model: ModelInfo) -> None:
         self._layouts = model.media
         if model.generation or not model.media:
@@ -42,7 +42,7 @@ class Transform:
                 raise SettingsError(f"media_transform for {kind} is {function!r}; give a function")
         self._functions = dict(given)
 
-    def __call__(self, pack: Pack, item: Item) -> Item:
+    def __call__(self, pack: Pack, item: DeviceMedia) -> DeviceMedia:
         meta, tensors = item.meta, dict(item.tensors)
         if (function := self._functions.get(meta.kind)) is None:
             return item
@@ -66,7 +66,7 @@ class Transform:
                 # A copy, since on the CPU this is the pack's own memory.
                 pixels = tensors[name].permute(0, 3, 1, 2).clone()
                 tensors[name] = changed(pixels).permute(0, 2, 3, 1).contiguous()
-        return Item(meta, tensors)
+        return DeviceMedia(meta, tensors)
 
 
 def _identity(pack: Pack, meta: MediaItem) -> tuple[int, str]:

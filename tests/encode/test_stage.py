@@ -9,7 +9,7 @@ import pytest
 import transformers as tf
 
 from mmprep.encode.settings import EncodeSettings
-from mmprep.encode.stage import Encode
+from mmprep.encode.stage import EncodeStage
 from mmprep.errors import SettingsError
 from tests.support.checkpoints import byte_tokenizer
 from tests.support.media import cut, write_image, write_sound, write_video
@@ -104,7 +104,7 @@ def test_a_changed_checkpoint_is_noticed(standin, tmp_path):
 def test_a_worker_for_text_imports_neither_torch_nor_a_decoder(tmp_path):
     ingest(write_jsonl(tmp_path / "a.jsonl", [chat("q", "a")]), tmp_path / "samples")
     settings = EncodeSettings(model=byte_tokenizer(tmp_path / "tokenizer"), template="v1")
-    stage = Encode(str(tmp_path / "samples"), settings)
+    stage = EncodeStage(str(tmp_path / "samples"), settings)
     stage.inputs()
     script = (
         "import pickle, sys; sys.modules.update(dict.fromkeys(['torch', 'av', 'PIL']))\n"

@@ -5,13 +5,15 @@ import zlib
 import numpy as np
 
 from mmprep import storage
-from mmprep.format.records import Fresh, write_members
+from mmprep.format.records import ArrayMember, write_members
 
 
 def test_members_are_the_bytes_that_tarfile_and_numpy_write(tmp_path):
     arrays = {"a.npy": np.arange(3, dtype="<i4"), "b" * 80 + ".npy": np.ones((700, 3), np.uint8)}
     with storage.Writer(str(tmp_path / "a.tar")) as out:
-        write_members(out, "000001", [Fresh.of(name, array) for name, array in arrays.items()])
+        write_members(
+            out, "000001", [ArrayMember.of(name, array) for name, array in arrays.items()]
+        )
     with tarfile.open(
         fileobj=(expected := io.BytesIO()), mode="w", format=tarfile.USTAR_FORMAT
     ) as tar:

@@ -183,7 +183,7 @@ def test_a_local_copy_of_the_repository_has_the_same_subsets(tmp_path):
     (tmp_path / "README.md").write_text(CARD)
     ingest(tmp_path, tmp_path / "out", subset="charts", split="test")
     assert texts(tmp_path / "out") == [FILES[2], "more/deep/t2.parquet", "more/t1.parquet"]
-    with pytest.raises(SettingsError, match="no input has a split"):
+    with pytest.raises(SettingsError, match="--split does not apply to an input that has no split"):
         ingest(tmp_path / FILES[0], tmp_path / "other", split="test")
 
 

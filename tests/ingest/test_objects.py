@@ -14,7 +14,7 @@ from PIL import Image, ImageOps
 from mmprep.errors import RunError, SettingsError
 from mmprep.ingest.containers import arrow, spooled
 from mmprep.ingest.settings import IngestSettings
-from mmprep.ingest.stage import Ingest
+from mmprep.ingest.stage import IngestStage
 from mmprep.jobs.options import RunOptions
 from mmprep.jobs.run import run_stage
 from tests.support.media import picture, sound, write_image
@@ -32,7 +32,9 @@ FEATURES = {
 
 
 def run(records, out, workers=1, **settings):
-    run_stage(Ingest(records, IngestSettings(**settings)), str(out), RunOptions(workers=workers))
+    run_stage(
+        IngestStage(records, IngestSettings(**settings)), str(out), RunOptions(workers=workers)
+    )
     return printed(out)
 
 

@@ -11,9 +11,9 @@ import pytest
 
 from mmprep.errors import BadSample, RunError, SettingsError
 from mmprep.ingest.containers import stream
-from mmprep.ingest.stage import Ingest
+from mmprep.ingest.stage import IngestStage
 from mmprep.ingest.where import Where
-from mmprep.report.summary import summarise
+from mmprep.inspect.summary import summarise
 from tests.support.pipeline import contents, ingest, rejects, write_jsonl
 from tests.support.samples import printed
 
@@ -145,9 +145,9 @@ def test_the_first_of_equal_records_is_kept_by_any_workers_and_after_a_stop(tmp_
     assert manifest.notes["left out by --dedup, as repeats"] == 65 - len(first)
     ingest(files, tmp_path / "two", workers=2, **settings)
 
-    run = Ingest.run
+    run = IngestStage.run
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(Ingest, "run", lambda s, p, o: [1 / (p.number - 3), run(s, p, o)])
+        patch.setattr(IngestStage, "run", lambda s, p, o: [1 / (p.number - 3), run(s, p, o)])
         ingest(files, tmp_path / "resumed", **settings)
     ingest(files, tmp_path / "resumed", **settings)
     assert (

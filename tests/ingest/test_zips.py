@@ -13,8 +13,8 @@ from mmprep import storage
 from mmprep.errors import BadSample, RunError, SettingsError
 from mmprep.ingest.containers import arrow
 from mmprep.jobs.progress import Progress
-from mmprep.report.verify.command import verify
 from mmprep.storage import archive, zips
+from mmprep.verify.command import verify
 from tests.support.hub import NAME, serving
 from tests.support.media import write_image, write_video
 from tests.support.pipeline import contents, encode, ingest, pack, read_tars, rejects, write_jsonl

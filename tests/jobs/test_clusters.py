@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from mmprep.errors import RunError
-from mmprep.jobs.folder import Folder
+from mmprep.jobs.folder import OutputFolder
 from mmprep.jobs.options import RunOptions
 from mmprep.jobs.run import plan_stage, run_stage
 from mmprep.storage import locks
@@ -38,16 +38,13 @@ def arguments(name, stages):
 
 def test_separate_processes_share_the_encoding(stages, tmp_path):
     stage, undisturbed = stages["encode"]
-    stage.worker_imports = ()  # Here nothing is left for workers to do.
-    try:
-        assert plan_stage(stage, str(tmp_path), RunOptions(workers=1)) == 6
-        line = [sys.executable, "-m", "mmprep", *arguments("encode", stages), "-o", tmp_path]
-        tasks = [subprocess.Popen([*line, "--workers=1", f"--part={i}/2"]) for i in range(2)]
-        assert [task.wait() for task in tasks] == [0, 0]
-        assert len(list(tmp_path.glob("*.tar"))) == 6
-        run_stage(stage, str(tmp_path), RunOptions(workers=1))
-    finally:
-        del stage.worker_imports
+    here = RunOptions(engine="in-process")  # Nothing is left for workers to do here.
+    assert plan_stage(stage, str(tmp_path), here) == 6
+    line = [sys.executable, "-m", "mmprep", *arguments("encode", stages), "-o", tmp_path]
+    tasks = [subprocess.Popen([*line, "--workers=1", f"--part={i}/2"]) for i in range(2)]
+    assert [task.wait() for task in tasks] == [0, 0]
+    assert len(list(tmp_path.glob("*.tar"))) == 6
+    run_stage(stage, str(tmp_path), here)
     assert contents(tmp_path) == contents(undisturbed)
 
 
@@ -84,7 +81,7 @@ def test_a_share_needs_its_plan_and_the_last_step_does_what_is_left(stages, tmp_
     ("other", "shared"), [((1, 4), True), ((0, 4), False), ((1, 3), False), ((0, 1), False)]
 )
 def test_only_other_shares_of_one_division_may_run_beside_a_share(other, shared, tmp_path):
-    folder = Folder(str(tmp_path))
+    folder = OutputFolder(str(tmp_path))
     with folder.locked((0, 4)):
         try:
             with folder.locked(other):
@@ -97,7 +94,7 @@ def test_only_other_shares_of_one_division_may_run_beside_a_share(other, shared,
 def test_the_lease_of_another_machine_counts_while_it_is_renewed(tmp_path, monkeypatch):
     monkeypatch.setattr(locks, "_system", lambda: "")
     monkeypatch.setattr(locks, "RENEW_SECONDS", 0.05)
-    folder = Folder(str(tmp_path))
+    folder = OutputFolder(str(tmp_path))
     with folder.locked():
         with pytest.raises(RunError, match="another run"), folder.locked():
             pass

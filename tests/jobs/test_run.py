@@ -8,9 +8,9 @@ import pytest
 from mmprep import storage
 from mmprep.errors import RunError, SettingsError
 from mmprep.ingest.containers import stream
-from mmprep.ingest.stage import Ingest
-from mmprep.jobs.folder import Folder
-from mmprep.pack.stage import Pack
+from mmprep.ingest.stage import IngestStage
+from mmprep.jobs.folder import OutputFolder
+from mmprep.pack.stage import PackStage
 from tests.support.pipeline import chat, contents, encode, ingest, pack, rejects, write_jsonl
 from tests.support.samples import ingested
 
@@ -18,14 +18,14 @@ from tests.support.samples import ingested
 @pytest.fixture
 def parts_run(monkeypatch):
     """Makes parts small, and lists the (number, records) of each that runs."""
-    seen, run = [], Ingest.run
+    seen, run = [], IngestStage.run
 
     def watched(self, part, out):
         seen.append((part.number, part.count))
         run(self, part, out)
 
     monkeypatch.setattr(stream, "BLOCK_BYTES", 2000)
-    monkeypatch.setattr(Ingest, "run", watched)
+    monkeypatch.setattr(IngestStage, "run", watched)
     return seen
 
 
@@ -181,7 +181,7 @@ def test_a_stage_never_overwrites_its_own_input(corpus, tmp_path):
 
 def test_a_folder_in_use_is_refused(tmp_path):
     (tmp_path / "out").mkdir()
-    with Folder(str(tmp_path / "out")).locked(), pytest.raises(RunError, match="another run"):
+    with OutputFolder(str(tmp_path / "out")).locked(), pytest.raises(RunError, match="another run"):
         ingest(data(tmp_path, 5), tmp_path / "out")
 
 
@@ -201,15 +201,15 @@ def test_unknown_fields_are_ignored_and_unknown_requirements_refused(change, ref
 
 
 def interrupt_at(monkeypatch, number, meanwhile=lambda: 1 / 0):
-    run = Ingest.run
+    run = IngestStage.run
 
     def interrupted(self, part, out):
         if part.number == number:
-            monkeypatch.setattr(Ingest, "run", run)
+            monkeypatch.setattr(IngestStage, "run", run)
             meanwhile()
         run(self, part, out)
 
-    monkeypatch.setattr(Ingest, "run", interrupted)
+    monkeypatch.setattr(IngestStage, "run", interrupted)
 
 
 def test_parts_of_another_plan_are_not_mixed_in(tmp_path, parts_run, monkeypatch):
@@ -246,9 +246,9 @@ def test_annotations_that_change_in_mid_run_fail_it(tmp_path, parts_run, monkeyp
 def test_overwrite_resumes_a_pack_that_stopped_while_finishing(corpus, tmp_path, monkeypatch):
     settings = {"seq_len": 256, "shard_mb": 0.2, "overwrite": True}
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(Pack, "finish", lambda *_, **__: 1 / 0)
+        patch.setattr(PackStage, "finish", lambda *_, **__: 1 / 0)
         pack(corpus, tmp_path, **settings)
-    monkeypatch.setattr(Pack, "run", lambda *_: 1 / 0)
+    monkeypatch.setattr(PackStage, "run", lambda *_: 1 / 0)
     assert len(pack(corpus, tmp_path, **settings).parts) > 1
 
 

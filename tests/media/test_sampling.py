@@ -8,8 +8,8 @@ import pytest
 import transformers as tf
 from transformers.video_utils import VideoMetadata
 
-from mmprep.media.sampling import FrameRule, target_rate
-from mmprep.media.timeline import Timeline
+from mmprep.media.video.sampling import FrameRule, target_rate
+from mmprep.media.video.timeline import Timeline
 
 
 def choose(method, frames, rate, seed=0, timeline=None, **budgets):

@@ -5,8 +5,7 @@ import numpy as np
 import pytest
 
 from mmprep.errors import BadSample
-from mmprep.media import coded
-from mmprep.media.video import Sampling, read_video
+from mmprep.media.video import Sampling, coded, read_video
 from tests.support.media import all_frames, cut, write_image, write_sound, write_video
 from tests.support.pipeline import DATA, needs_data
 

@@ -16,7 +16,7 @@ from mmprep.media.geometry import patch_aligned_size
 from mmprep.media.resize import centred
 from mmprep.models.model import Context
 from mmprep.sample import Audio, Box, Image, Points, Video
-from mmprep.stream.collapse import collapse
+from mmprep.stream.row import collapse
 from tests.support.checkpoints import DINO, SIGLIP, WHISPER, byte_tokenizer
 from tests.support.encoding import load, media_inputs, refusal, run, sample, shown
 from tests.support.media import all_frames, picture, write_image, write_sound, write_video

@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 
-from mmprep.pack.arrange import arrange, arrange_repeats, fewest_rows
-from mmprep.pack.fit import best_fit
-from mmprep.pack.spread import spread
-from mmprep.pack.stock import cutting_stock
+from mmprep.pack.binpack.arrange import arrange, arrange_repeats, fewest_rows
+from mmprep.pack.binpack.best_fit import best_fit
+from mmprep.pack.binpack.cutting_stock import cutting_stock
+from mmprep.pack.binpack.multi_budget import spread
 
 
 def assert_valid(row_of, needs, capacities):

@@ -9,7 +9,7 @@ import torch
 
 from mmprep.errors import RunError
 from mmprep.models import load
-from mmprep.pack.cuts import allowances
+from mmprep.pack.truncate import allowances
 from tests.support.drawn import BOS, CLOSE, EOS, IMAGE, OPEN, documents, page, write_encoded
 from tests.support.media import write_image
 from tests.support.pipeline import chat, encoded, pack, read_tars, rejects

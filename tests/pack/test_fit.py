@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from mmprep.pack.fit import best_fit
+from mmprep.pack.binpack.best_fit import best_fit
 
 
 def one_at_a_time(lengths, capacity):

@@ -114,7 +114,7 @@ def test_datasets_with_equal_settings_share_one_loading(recipe, monkeypatch):
     monkeypatch.setattr(load, "load_model", lambda *given: loads.append(given) or real(*given))
     path = recipe({"    max_pixels: 13000\n": ""}, MORE)
     run_here(path)
-    monkeypatch.setattr("mmprep.encode.stage.Encode.plan", None)
+    monkeypatch.setattr("mmprep.encode.stage.EncodeStage.plan", None)
     assert run_here(path)[1] == []
     assert len(loads) == 2
 
@@ -226,7 +226,11 @@ exclude_ids: [data/all.txt, more=data/more.txt]
         ("weight: 2", "placeholders: tokens", "photos .* and text .* have different"),
         ("weight: 2", "exclude_ids: ids.txt", "ids.txt is not a file"),
         ("weight: 2", "weight: 2\n    held_out: true", "remove its weight"),
-        ("output: out", "output: out\nsplit: train", "no input has a split"),
+        (
+            "output: out",
+            "output: out\nsplit: train",
+            "--split does not apply to an input that has no split",
+        ),
         ("weight: 2", "max_tiles: 2", "dataset 'text': --max-tiles does not apply"),
         ("output: out", "output: out\nmax_tiles: 2", "--max-tiles does not apply"),
     ],

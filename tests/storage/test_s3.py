@@ -11,8 +11,8 @@ from torch.utils.data import DataLoader
 
 from mmprep import Collator, PackedDataset
 from mmprep.errors import RunError
-from mmprep.jobs.folder import Folder
-from mmprep.stream.cache import Cache
+from mmprep.jobs.folder import OutputFolder
+from mmprep.stream.cache import PackCache
 from tests.support.media import write_image, write_video
 from tests.support.pipeline import chat, command, encode, ingest, pack, rejects, write_jsonl
 from tests.support.s3 import s3_server
@@ -112,7 +112,7 @@ def test_the_loader_reads_each_pack_once_by_range_ahead_and_through_a_cache(s3, 
 
 def test_a_cache_stays_within_its_bound_and_keeps_what_was_used_last(tmp_path):
     (tmp_path / "mine.pack").write_bytes(bytes(5000))
-    cache, held = Cache(str(tmp_path), 1000), memoryview(bytearray(200))
+    cache, held = PackCache(str(tmp_path), 1000), memoryview(bytearray(200))
     for number in range(20):
         cache.write(str(number), memoryview(bytes([number]) * 200))
         os.utime(tmp_path / f"mmprep-{number}.pack", (number, number))
@@ -146,7 +146,7 @@ def test_a_url_that_only_the_annotations_name_needs_permission(s3, local, standi
 
 def test_a_folder_in_use_is_refused_and_overwriting_spares_other_files(s3, local):
     s3.files.pipe("bucket/busy/notes.txt", b"mine")
-    with Folder("s3://bucket/busy").locked(), pytest.raises(RunError, match="another run"):
+    with OutputFolder("s3://bucket/busy").locked(), pytest.raises(RunError, match="another run"):
         ingest("s3://bucket/set/*.jsonl", "s3://bucket/busy")
     ingest("s3://bucket/set", "s3://bucket/busy")
     ingest("s3://bucket/set/b.tar", "s3://bucket/busy/", overwrite=True)

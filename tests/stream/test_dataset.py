@@ -11,7 +11,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 from mmprep import Collator, PackedDataset, storage
 from mmprep.errors import RunError, SettingsError
-from mmprep.stream.order import Order
+from mmprep.stream.order import EpochOrder
 from tests.support.pipeline import pack, read_tars
 
 
@@ -60,7 +60,7 @@ def test_the_uneven_tail_is_stated_and_differs_between_epochs(drop_last, corpus,
 
 
 def test_reads_are_mostly_sequential_within_a_few_shards():
-    order = Order([500] * 20, seed=1, epoch=2)
+    order = EpochOrder([500] * 20, seed=1, epoch=2)
     places = [order[position] for position in range(10_000)]
     assert len(set(places)) == 10_000
     assert max(len({shard for shard, _ in places[i : i + 300]}) for i in range(0, 3000, 300)) <= 8

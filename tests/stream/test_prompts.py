@@ -12,7 +12,7 @@ from transformers import AutoConfig
 
 from mmprep import PackedDataset, SplitModel, prompt_batches
 from mmprep.errors import SettingsError
-from mmprep.stream.agreement import require_agreement
+from mmprep.stream.check import check_model
 from tests.support.checkpoints import BUILDERS, SIGLIP, SMOLLM
 from tests.support.media import write_image, write_sound, write_video
 from tests.support.pipeline import chat, encoded, pack
@@ -117,7 +117,7 @@ def test_gemma_may_lack_a_row_for_its_last_token(packed):
         model.config = AutoConfig.for_model(kind)
         fits = (kind, lacking) == ("gemma3_text", 1)
         with nullcontext() if fits else pytest.raises(SettingsError, match="embeddings for a"):
-            require_agreement("shards", replace(info, model_type=kind), model)
+            check_model("shards", replace(info, model_type=kind), model)
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import torch
 
 from mmprep import Collator, PackedDataset
 from mmprep.errors import SettingsError
-from mmprep.stream.splits import Split
+from mmprep.stream.parallel.splits import Split
 from tests.support.drawn import IMAGE, page, random_pages, write_encoded
 from tests.support.kernels import visible
 from tests.support.pipeline import pack

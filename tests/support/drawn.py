@@ -10,7 +10,7 @@ from mmprep.format.layouts import ModelInfo, Normalisation, Tiles
 from mmprep.format.manifest import Counts, EncodeManifest, File, dump_manifest
 from mmprep.format.meta import Document, MediaItem, Meta, TurnSpans
 from mmprep.format.records import (
-    Fresh,
+    ArrayMember,
     end_tar,
     media_file,
     token_members,
@@ -38,7 +38,7 @@ def _encode(number, spec, source):
             continue
         (ref, size), at = part, len(ids)
         pixels = np.array([[[[number % 256, (at + 1 + i) % 256, 1]]] for i in range(size)], "u1")
-        tensors.append(fresh := Fresh.of(media_file(len(media), "pixels"), pixels))
+        tensors.append(fresh := ArrayMember.of(media_file(len(media), "pixels"), pixels))
         where = [(0, at + 1, size)], (0, at, size + 2)
         media.append(MediaItem("image", "decoded", ref, *where, 4 * size, {"pixels": fresh.member}))
         ids, labels = [*ids, OPEN, *[IMAGE] * size, CLOSE], labels + [-100] * (size + 2)

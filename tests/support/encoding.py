@@ -14,11 +14,13 @@ from mmprep.errors import BadSample
 from mmprep.models.load import load_model
 from mmprep.models.settings import ModelSettings
 from mmprep.sample import Sample, Text, Turn
-from mmprep.stream.expand import Item, expand_all
+from mmprep.stream.expand import DeviceMedia, expand_all
 
 
 def load(path, **settings):
-    return load_model(str(path), ModelSettings(**settings))
+    model = load_model(str(path), ModelSettings(**settings))
+    model.settings.refuse(model.inapplicable)
+    return model
 
 
 def with_template(model, source):
@@ -89,7 +91,7 @@ def media_inputs(item, model, seed=0):
     (encoded,) = encode_sample(item, model, set(), seed)
     stored = {fresh.member.file: torch.from_numpy(array(fresh)) for fresh in encoded.tensors}
     items = [
-        Item(entry, {name: stored[member.file] for name, member in entry.members.items()})
+        DeviceMedia(entry, {name: stored[member.file] for name, member in entry.members.items()})
         for entry in encoded.meta.media
     ]
     return expand_all(model.info.media, items, torch.float32)

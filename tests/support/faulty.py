@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 from mmprep import storage
-from mmprep.ingest.stage import Ingest
+from mmprep.ingest.stage import IngestStage
 from mmprep.sample import Sample
 
 
@@ -37,7 +37,7 @@ def misbehave(how, folder):
         raise ZeroDivisionError("our bug")
 
 
-class Faulty(Ingest):
+class Faulty(IngestStage):
     """Each line of a text file names what happens at it. It writes the lines that it survives."""
 
     worker_imports = ("json",)

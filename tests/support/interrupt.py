@@ -48,7 +48,7 @@ def run(stage, out, how, moment, overwrite):
     signal.signal(signal.SIGINT, signal.default_int_handler)
     sys.addaudithook(count)
     try:
-        run_stage(stage, out, RunOptions(workers=1, overwrite=overwrite))
+        run_stage(stage, out, RunOptions(engine="in-process", overwrite=overwrite))
     except KeyboardInterrupt:
         os._exit(1)
     except OSError as error:
@@ -73,7 +73,6 @@ def finishes(*arguments):
 
 def main(pickled, folder, trials):
     stage, draw, never = pickle.loads(Path(pickled).read_bytes()), random.Random(0), float("inf")
-    stage.worker_imports = ()
     stage.plan()  # For what it imports.
     os.fsync = lambda _: None  # It guards against losing the machine, not the process.
     assert finishes(stage, f"{folder}/whole", "kill", never, False)

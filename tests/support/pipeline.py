@@ -9,14 +9,14 @@ import pytest
 import webdataset
 
 from mmprep.encode.settings import EncodeSettings
-from mmprep.encode.stage import Encode
+from mmprep.encode.stage import EncodeStage
 from mmprep.ingest.settings import IngestSettings
-from mmprep.ingest.stage import Ingest
+from mmprep.ingest.stage import IngestStage
 from mmprep.jobs.options import RunOptions
 from mmprep.jobs.run import run_stage
 from mmprep.pack.mixture import Input
 from mmprep.pack.settings import PackSettings
-from mmprep.pack.stage import Pack
+from mmprep.pack.stage import PackStage
 
 ROOT = Path(__file__).parents[2]
 DATA = ROOT.parent / "shared" / "data"
@@ -65,25 +65,23 @@ def _run(make, kind, output, values):
     return run_stage(make(kind.pick(values)), str(output), options)
 
 
-class _EncodeHere(Encode):
-    """Spares each test the seconds that a worker process takes to import torch."""
-
-    worker_imports = ()
-
-
 def ingest(files, output, **values):
     files = [str(file) for file in (files if isinstance(files, list) else [files])]
-    return _run(lambda settings: Ingest(files, settings), IngestSettings, output, values)
+    return _run(lambda settings: IngestStage(files, settings), IngestSettings, output, values)
 
 
 def encode(samples, output, **values):
-    return _run(lambda s: _EncodeHere(str(samples), s), EncodeSettings, output, values)
+    """In this process unless asked otherwise, since a worker takes seconds to import torch."""
+    values = values if values.get("workers", 1) > 1 else {"engine": "in-process", **values}
+    return _run(
+        lambda settings: EncodeStage(str(samples), settings), EncodeSettings, output, values
+    )
 
 
 def pack(folders, output, **values):
     folders = folders if isinstance(folders, list) else [folders]
     inputs = [f if isinstance(f, Input) else Input.parse(str(f)) for f in folders]
-    return _run(lambda settings: Pack(inputs, settings), PackSettings, output, values)
+    return _run(lambda settings: PackStage(inputs, settings), PackSettings, output, values)
 
 
 def encoded(folder, records, model, **values):

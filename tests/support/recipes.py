@@ -1,8 +1,5 @@
 """Writing recipes, and running them in this process."""
 
-import pytest
-
-from mmprep.encode.stage import Encode
 from mmprep.jobs.progress import Progress
 from mmprep.recipe import load_recipe, run_recipe
 
@@ -24,7 +21,5 @@ class Ran(Progress):
 
 def run_here(path, **options):
     """Gives the shards' manifest, and the stages that ran."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Encode, "worker_imports", ())
-        ran = Ran()
-        return run_recipe(load_recipe(str(path), workers=1, **options), ran), ran.stages
+    ran = Ran()
+    return run_recipe(load_recipe(str(path), engine="in-process", **options), ran), ran.stages

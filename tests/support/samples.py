@@ -11,7 +11,7 @@ from mmprep.format.manifest import read_any_manifest
 from mmprep.ingest.dialects.reader import RecordReader
 from mmprep.ingest.references import Reading
 from mmprep.ingest.settings import IngestSettings
-from mmprep.report.records import records
+from mmprep.inspect.jsonl import records
 from mmprep.sample import Sample
 from tests.support.pipeline import ROOT, ingest
 

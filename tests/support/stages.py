@@ -1,12 +1,12 @@
 """The three stages over one small data set, each in several parts."""
 
 from mmprep.encode.settings import EncodeSettings
-from mmprep.encode.stage import Encode
+from mmprep.encode.stage import EncodeStage
 from mmprep.ingest.settings import IngestSettings
-from mmprep.ingest.stage import Ingest
+from mmprep.ingest.stage import IngestStage
 from mmprep.pack.mixture import Input
 from mmprep.pack.settings import PackSettings
-from mmprep.pack.stage import Pack
+from mmprep.pack.stage import PackStage
 from tests.support.media import write_image
 from tests.support.pipeline import chat, encode, ingest, pack, write_jsonl
 
@@ -25,11 +25,11 @@ def make_stages(folder, model):
     ingest(files, folder / "ingest")
     encode(folder / "ingest", folder / "encode", model=model)
     pack(folder / "encode", folder / "pack", **PACKING)
-    encoder = Encode(str(folder / "ingest"), EncodeSettings(model=model))
+    encoder = EncodeStage(str(folder / "ingest"), EncodeSettings(model=model))
     encoder.inputs()  # Loads the model, so that a pickled copy needs no transformers.
     stages = {
-        "ingest": Ingest(files, IngestSettings()),
+        "ingest": IngestStage(files, IngestSettings()),
         "encode": encoder,
-        "pack": Pack([Input.open(str(folder / "encode"))], PackSettings(**PACKING)),
+        "pack": PackStage([Input.open(str(folder / "encode"))], PackSettings(**PACKING)),
     }
     return {name: (stage, folder / name) for name, stage in stages.items()}

@@ -10,7 +10,7 @@ from itertools import groupby
 import numpy as np
 
 from mmprep.errors import RunError
-from mmprep.report.verify.command import verify
+from mmprep.verify.command import verify
 
 
 def faults(folder, **options):

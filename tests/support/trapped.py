@@ -4,12 +4,12 @@ import os.path
 import time
 from pathlib import Path
 
-from mmprep.encode.stage import Encode
+from mmprep.encode.stage import EncodeStage
 from mmprep.media import image
 from tests.support.faulty import misbehave
 
 
-class Trapped(Encode):
+class Trapped(EncodeStage):
     stall = None
     """A folder. On a node whose variable DOOMED is set, a part marks it and then waits."""
 

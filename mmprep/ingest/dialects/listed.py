@@ -6,7 +6,7 @@ from mmprep.ingest.limits import bad_record, brief
 from mmprep.ingest.references import Member, Reading
 from mmprep.ingest.suffixes import kind_of, suffix_of
 from mmprep.ingest.values import Fields, is_number, numbers, structured
-from mmprep.sample import MEDIA_TYPES, AnyMedia, Audio, Box, Clip, Image, Points, Video
+from mmprep.sample import MEDIA_TYPES, AnyMedia, Audio, Box, Image, Points, TimeRange, Video
 
 Listed = dict[str, list[AnyMedia]]
 """By kind, with `speech` as a kind of its own."""
@@ -76,7 +76,7 @@ def listed_media(fields: Fields, reading: Reading) -> Listed:
     return listed
 
 
-def clip_of(value: Any) -> Clip:
+def clip_of(value: Any) -> TimeRange:
     match structured(value):
         case [start, end] if is_number(start) and start >= 0:
             if end is None or (is_number(end) and end > start):

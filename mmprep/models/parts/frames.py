@@ -4,13 +4,12 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from mmprep.errors import BadSample, SettingsError
-from mmprep.media.image import read_turned
-from mmprep.media.listed import listed_frames
-from mmprep.media.orientation import UPRIGHT, Orientation
-from mmprep.media.sampling import FrameRule, thinned
+from mmprep.media.image import UPRIGHT, Orientation, read_turned
 from mmprep.media.source import name_of
-from mmprep.media.timeline import Timeline
 from mmprep.media.video import Clip, Collect, Still, T, read_frames
+from mmprep.media.video.listed import listed_frames
+from mmprep.media.video.sampling import FrameRule, thinned
+from mmprep.media.video.timeline import Timeline
 from mmprep.models.budgets import Budgets
 from mmprep.models.model import Context
 from mmprep.sample import Video

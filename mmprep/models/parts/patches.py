@@ -12,9 +12,8 @@ from mmprep.format.layouts import Patches
 from mmprep.media import faults
 from mmprep.media.geometry import Size, patch_aligned_size, volume_aligned_size
 from mmprep.media.image import read_turned
-from mmprep.media.resize import PILLOW_BICUBIC, Pixels, size_of
+from mmprep.media.resize import PILLOW_BICUBIC, Pixels, canvas, size_of
 from mmprep.media.source import name_of
-from mmprep.media.steps import canvas
 from mmprep.media.video import Clip, stacked
 from mmprep.models.budgets import Budgets
 from mmprep.models.model import Context, EncodedMedia, MediaPart

@@ -12,19 +12,17 @@ from mmprep.format.compact import Reverse, Steps
 from mmprep.format.layouts import Tiles
 from mmprep.media import faults
 from mmprep.media.geometry import Size
-from mmprep.media.image import read_turned
-from mmprep.media.orientation import Orientation
-from mmprep.media.resize import Pixels, resize, size_of, stack_tiles
+from mmprep.media.image import Orientation, read_turned
+from mmprep.media.resize import Pixels, canvas, canvases, resize, size_of, stack_tiles
 from mmprep.media.source import name_of
-from mmprep.media.steps import canvas, canvases
 from mmprep.media.video import Clip
 from mmprep.models.budgets import Budgets
 from mmprep.models.model import Context, EncodedMedia, MediaPart
-from mmprep.models.parts.cuts import Cut, Grid
 from mmprep.models.parts.frames import Frames, frames_orientation, timing
 from mmprep.models.parts.markup import Markup
-from mmprep.models.parts.prompts import MAX_SAM_FRAMES, SAM_FRAMES, point_prompts
+from mmprep.models.parts.sam import MAX_SAM_FRAMES, SAM_FRAMES, point_prompts
 from mmprep.models.parts.squares import Square
+from mmprep.models.parts.tiling import Grid, Tiling
 from mmprep.sample import Media, Video
 
 
@@ -68,7 +66,7 @@ class _Tiled(MediaPart):
 
 @dataclass(frozen=True, kw_only=True)
 class TiledImage(_Tiled):
-    cut: Cut = field(default_factory=Cut)
+    cut: Tiling = field(default_factory=Tiling)
     prompt: Callable[[Grid], str] | None = None
     """If `markup` cannot write it."""
 

@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mmprep.errors import BadSample
-from mmprep.format.compact import Sound
+from mmprep.format.compact import MelRecipe
 from mmprep.format.layouts import MelWindows
-from mmprep.media.listening import hear, mel_windows, pack_filters
+from mmprep.media.audio.mel import mel_windows, pack_filters, read_wave
 from mmprep.media.source import name_of
 from mmprep.models.budgets import Budgets
 from mmprep.models.model import Context, EncodedMedia, MediaPart
@@ -56,11 +56,11 @@ class WindowedAudio(MediaPart):
         window, name = self.layout.window_frames * self.hop, name_of(media)
         stride = max(1, window - round(self.window_overlap * self.rate))
         longest, bands = window + (self.max_windows - 1) * stride, self.layout.bands
-        sound = Sound(
+        sound = MelRecipe(
             self.rate, longest, window, stride, self.hop, self.audio_level, bands, self._packed
         )
         sound.clip = media.clip
-        wave, cut = hear(media, sound)
+        wave, cut = read_wave(media, sound)
         seconds = len(wave) / self.rate
         if cut:
             context.notes.add(

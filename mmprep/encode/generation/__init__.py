@@ -1,1 +1,0 @@
-"""Encoding for models that generate video: prompts, pixels and precomputed features."""

@@ -1,0 +1,1 @@
+"""`export`: the transformers processor that prepares inputs as the data was encoded."""

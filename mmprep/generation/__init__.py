@@ -1,0 +1,1 @@
+"""Data for models that generate video: captions, pixels and precomputed features."""

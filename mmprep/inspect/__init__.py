@@ -1,0 +1,1 @@
+"""`inspect`: what a stage made, in the terminal, as JSON Lines or as a page."""

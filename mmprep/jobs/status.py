@@ -1,0 +1,99 @@
+"""Is this output current? One pure function decides, for commands, recipes and dry runs alike."""
+
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any, Literal
+
+from mmprep import storage
+from mmprep.format.manifest import Counts, IngestManifest, Manifest
+from mmprep.format.rejects import REJECTS
+from mmprep.jobs.folder import Job, OutputFolder
+from mmprep.jobs.options import RunOptions
+from mmprep.jobs.stage import Stage
+from mmprep.jobs.tally import Tally, Totals, failure_reason
+
+RETRIED = frozenset(("timeout", "crash", "out_of_memory", "unreachable"))
+"""The rejects that may be the doing of the machine or the network as much as of the sample."""
+
+
+@dataclass(frozen=True)
+class FolderState:
+    """What an output folder holds."""
+
+    job: Job | None = None
+    """The one that last wrote there, finished or not."""
+    manifest: Manifest | None = None
+    has_work: bool = False
+    """Whether clearing the folder would lose a kept record."""
+    lacks_files: bool = False
+    """Of those that the manifest lists."""
+    other_plan: bool = False
+    """Whether its unfinished parts were divided otherwise than this run's."""
+    failed: Counts | None = None
+    """Of a run that its rejects stopped."""
+    relabelled: Manifest | None = None
+    """The new job's manifest, if that job would write the same files as the old one did."""
+
+
+@dataclass(frozen=True)
+class Status:
+    action: Literal["keep", "relabel", "make", "resume", "replace"]
+    """`relabel` writes only the manifest. `replace` loses work, which `make` does not."""
+    why: str
+
+
+def status_of(job: Job, state: FolderState, options: RunOptions, keep_current: bool) -> Status:
+    """With `keep_current`, `options.overwrite` spares an output that this job would repeat."""
+
+    def afresh(why: str) -> Status:
+        return Status("replace", why) if state.has_work else Status("make", "it is not there yet")
+
+    if state.job != job:
+        if keep_current and state.relabelled:
+            return Status("relabel", "it has no media to which the changed budgets apply")
+        return afresh(job.difference(state.job) if state.job else "")
+    if state.manifest is None:
+        if state.other_plan:
+            return afresh(job.difference(job))
+        # If its rejects would stop it again, only another look at the media can help.
+        fails_again = state.failed and failure_reason(state.failed, options)
+        if fails_again and (options.overwrite or not state.has_work):
+            return afresh("too many of its records were rejected")
+        return Status("resume", "it is unfinished")
+    if options.overwrite and not keep_current:
+        return afresh("--overwrite is given")
+    if state.lacks_files:
+        return afresh("files are missing from it")
+    # Media is no part of a job, so only the user can tell that missing files have come.
+    if options.retry_rejects and options.overwrite and lacks_media(state.manifest):
+        return afresh("its missing media is looked for again")
+    if options.retry_rejects and RETRIED & state.manifest.reasons.keys():
+        return Status("resume", "it has rejects to try again")
+    return Status("keep", "it is current")
+
+
+def lacks_media(manifest: Manifest) -> bool:
+    return isinstance(manifest, IngestManifest) and "missing_media" in manifest.reasons
+
+
+def read_state(
+    folder: OutputFolder, stage: Stage[Any, Any], job: Job, planned: Tally | None = None
+) -> FolderState:
+    """`planned` are the records that the stage's plan settled, if it has been planned."""
+    old, manifest = folder.job(), folder.manifest()
+    if manifest:
+        lacks_files = not folder.holds(manifest.parts + manifest.indexes)
+        relabelled = None if lacks_files or old == job else stage.relabelled(manifest)
+        return FolderState(old, manifest, True, lacks_files, relabelled=relabelled)
+    failed = None
+    if old == job and storage.exists(folder.path(REJECTS)):
+        tallies = (receipt.tally for _, receipt in folder.receipts())
+        failed = Totals(chain([planned or Tally()], tallies)).counts
+    other_plan = planned is not None and not folder.bears_stamp()
+    return FolderState(old, None, folder.holds_work(), other_plan=other_plan, failed=failed)
+
+
+def output_status(stage: Stage[Any, Any], output: str, options: RunOptions) -> Status:
+    """For a recipe, which asks before it plans a stage or starts its workers."""
+    folder, job = OutputFolder(output, defaults=stage.settings.saved_defaults()), Job.of(stage)
+    return status_of(job, read_state(folder, stage, job), options, keep_current=True)

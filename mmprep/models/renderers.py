@@ -1,0 +1,222 @@
+"""Choosing how conversations and documents are rendered: by name, by file, or as the checkpoint."""
+
+import re
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from mmprep import storage
+from mmprep.chat.fixed import DocumentTemplate, FixedTemplate
+from mmprep.chat.jinja import variables_of
+from mmprep.chat.named import TEMPLATES
+from mmprep.chat.options import template_arguments
+from mmprep.chat.segments import EXCHANGE, Placeholder, text_of
+from mmprep.chat.spans import Closing, Framing, find_framing, turn_ranges
+from mmprep.chat.system import without_default_system
+from mmprep.chat.targets import OriginalTargets
+from mmprep.chat.template import ChatTemplate
+from mmprep.chat.tokenizer import Affixes, Tokenizer
+from mmprep.errors import BadSample, SettingsError
+from mmprep.models.model import Checkpoint, Family, Renderer
+from mmprep.models.presets import Preset
+from mmprep.models.pretrained import added_tokens, affixes_of
+from mmprep.models.settings import ModelSettings
+from mmprep.sample import MEDIA_TYPES, Part, Text, Turn
+from mmprep.settings import Inapplicable, suggest
+
+START_END = "<im_start>", "<im_end>"
+_NO_END = "the chat template ends no answer, so the model cannot learn to stop; see --template"
+_OURS = {"messages", "tools", "documents", "add_generation_prompt"}
+"""The variables that no --template-arg can set."""
+_CONTROL = re.compile(r"<\|\w+\|>|</?s>")
+
+
+def make_renderers(
+    name: str,
+    checkpoint: Checkpoint,
+    family: Family,
+    placeholders: Mapping[str, Placeholder],
+    settings: ModelSettings,
+    preset: Preset,
+) -> tuple[Renderer | None, Renderer, Inapplicable]:
+    """For chats and for documents, and the settings that they do not take."""
+    choice, tokenizer = settings.template or preset.template, checkpoint.tokenizer
+    named, chat = TEMPLATES.get(choice), None
+    inapplicable = _inapplicable(choice, settings)
+    if named:
+        system = None if settings.system_mode == "remove" else named.system
+        chat = _named(replace(named, placeholders=placeholders, system=system), tokenizer)
+    elif choice != "none":
+        source = _checkpoint_source(checkpoint, name) if choice == "auto" else _file_source(choice)
+        chat = _jinja(choice, source, name, checkpoint, family, placeholders, settings)
+        if settings.tools and "tools" not in variables_of(source):
+            inapplicable["tools"] = "a chat template that has no place for them; see --template"
+    own = chat.position if chat else "line" if settings.composed else "inline"
+    captions = bool(named and named.captions)
+    position = settings.media_position or (own if captions else preset.position or own)
+    inner = START_END if settings.image_start_end else ("", "")
+    if chat:
+        wrapper = chat.wrapper[0] + inner[0], inner[1] + chat.wrapper[1]
+        chat = replace(chat, position=position, trim=preset.trim, wrapper=wrapper)
+
+    # Under `plain`, a caption comes out the same whether it is a document or an exchange.
+    marker = "\n" if captions else tokenizer.eos_token or ""
+    document = Renderer(
+        DocumentTemplate(marker, placeholders),
+        Framing((Closing(marker),)),
+        replace(affixes_of(tokenizer), suffix=(), bos=None),
+        "inline" if position == "inline" else "line",  # The others would reorder a page.
+        wrapper=inner,
+    )
+    return chat, document, inapplicable
+
+
+def _inapplicable(choice: str, settings: ModelSettings) -> Inapplicable:
+    inapplicable = {"system": "--system-mode remove"} if settings.system_mode == "remove" else {}
+    if choice in TEMPLATES or choice == "none":
+        what = f"--template {choice}, which is not Jinja"
+        inapplicable |= dict.fromkeys(["tools", "template_arg"], what)
+    if choice in ("none", "plain"):
+        inapplicable.setdefault("system", f"--template {choice}")
+    if choice == "none":
+        inapplicable |= dict.fromkeys(["caption_as_answer", "system_mode"], "--template none")
+    return inapplicable
+
+
+def _named(template: FixedTemplate, tokenizer: Any) -> Renderer:
+    def single(token: str) -> int | None:
+        if token in added:
+            return added[token]
+        ids = tokenizer.encode(token, add_special_tokens=False)
+        return int(ids[0]) if len(ids) == 1 else None
+
+    added = added_tokens(tokenizer)
+    written = "".join([template.start, *template.forms.values(), template.last_marker or ""])
+    return Renderer(
+        template,
+        template.framing,
+        Affixes(affixes_of(tokenizer).prefix if template.bos else ()),
+        template.position,
+        wrapper=template.wrapper,
+        original=template.original,
+        anywhere=tuple(n for n in map(single, template.original.anywhere) if n is not None),
+        notes=spelled_out(_CONTROL.findall(written), tokenizer),
+    )
+
+
+def spelled_out(tokens: Iterable[str], tokenizer: Any) -> tuple[str, ...]:
+    """A note, if the tokenizer lacks any of these."""
+    missing = " ".join(sorted(set(tokens) - added_tokens(tokenizer).keys()))
+    return (f"{missing} spelled out, since the tokenizer lacks them",) if missing else ()
+
+
+def _jinja(
+    choice: str,
+    source: str,
+    name: str,
+    checkpoint: Checkpoint,
+    family: Family,
+    placeholders: Mapping[str, Placeholder],
+    settings: ModelSettings,
+) -> Renderer:
+    tokenizer, has_processor = checkpoint.tokenizer, checkpoint.processor is not None
+    variables = {key: str(token) for key, token in tokenizer.special_tokens_map.items()}
+    arguments = template_arguments(settings.template_arg)
+    template = ChatTemplate(source, variables | arguments, placeholders)
+    if choice == "auto" and has_processor:
+        video_source = family.video_template and family.video_template()
+        template = replace(template, content="parts", video_source=video_source)
+    else:
+        template = _with_content(template)
+    try:
+        framing = find_framing(template, added_tokens(tokenizer))
+    except BadSample as error:
+        culprit = f"--model {name}" if choice == "auto" else f"--template {choice}"
+        raise SettingsError(f"{culprit} fails on a plain conversation: {error}") from None
+    if arguments:
+        _require_read(source, arguments)
+    if settings.system_mode == "remove":
+        template = without_default_system(template, framing)
+    return Renderer(
+        template,
+        framing,
+        # Processors add them to a rendered chat; tokenizers do not.
+        affixes_of(tokenizer) if has_processor else Affixes(),
+        "line" if placeholders and template.content != "parts" else "inline",
+        original=OriginalTargets("next token"),
+        notes=() if framing.closings else (_NO_END,),
+    )
+
+
+def _require_read(source: str, arguments: Mapping[str, Any]) -> None:
+    """A template ignores what it does not know, so a misspelt name would go unnoticed."""
+    read = variables_of(source)
+    for name in arguments:
+        if name not in read - _OURS:
+            others = suggest(name, read - _OURS) if read - _OURS else "it takes none"
+            raise SettingsError(f"--template-arg {name} is no argument of the template; {others}")
+
+
+def _with_content(template: ChatTemplate) -> ChatTemplate:
+    """With parts if it writes all of this model's placeholders, or else with the text it takes."""
+
+    def renders(candidate: ChatTemplate, *media: Part) -> bool:
+        turns = [Turn("user", [*media, Text("a")]), Turn("assistant", [Text("b")])]
+        with suppress(BadSample):
+            return bool(candidate.render(turns, None, set()))
+        return False
+
+    parts, one_part = replace(template, content="parts"), replace(template, content="one part")
+    kinds = template.placeholders
+    if kinds and all(kind in MEDIA_TYPES and renders(parts, MEDIA_TYPES[kind]()) for kind in kinds):
+        return parts
+    return one_part if not renders(template) and renders(one_part) else template
+
+
+def _checkpoint_source(checkpoint: Checkpoint, name: str) -> str:
+    source = (
+        getattr(checkpoint.processor, "chat_template", None) or checkpoint.tokenizer.chat_template
+    )
+    if isinstance(source, dict):
+        source = source.get("default")
+    if not source:
+        raise SettingsError(
+            f"--model {name} has no chat template; give --template a name or a Jinja file, "
+            "or `none` if there are only captions and documents. For the text encoder of a video "
+            "generator, add --generate video"
+        )
+    return str(source)
+
+
+def _file_source(path: str) -> str:
+    if storage.file_size(path) is None:
+        raise SettingsError(
+            f"--template {path} is neither a file nor a name; "
+            + suggest(path, [*TEMPLATES, "auto", "none"])
+        )
+    try:
+        return storage.read(path).decode("utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise SettingsError(f"--template {path} cannot be read ({error}); give UTF-8") from None
+
+
+def prompt_ids(form: Renderer, tokenizer: Tokenizer) -> list[int] | None:
+    """The tokens that follow a user's turn with `add_generation_prompt=True`."""
+    try:
+        segments = form.template.render(EXCHANGE, None, set())
+        text = text_of(segments)
+        ranges = turn_ranges(text, segments, EXCHANGE, form.framing)
+    except BadSample:
+        return None
+    if len(ranges) < len(EXCHANGE):
+        return None  # It leaves out the question.
+    # A space before an answer is mostly part of the answer's first token.
+    asking = text[: ranges[1].content[0]].rstrip(" ")
+    if isinstance(form.template, ChatTemplate) and form.framing.prompt:
+        asking = form.template.plain(EXCHANGE[:1], prompt=True)
+    if not asking.startswith(text[: ranges[0].end]):
+        return None
+    tokens, _ = tokenizer.encode(asking, [], form.affixes)
+    stop = len(tokens) - len(form.affixes.suffix)
+    return tokens.ids[tokens.covering(0, ranges[0].end)[1] : stop].tolist() or None

@@ -1,0 +1,1 @@
+"""Bin packing, on lengths and budgets alone."""

@@ -1,0 +1,168 @@
+"""What running a recipe would do, why, and about how much disk it needs."""
+
+import os.path
+import tempfile
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+from mmprep import storage
+from mmprep.errors import RunError
+from mmprep.format.manifest import read_any_manifest
+from mmprep.jobs.folder import OutputFolder
+from mmprep.jobs.progress import format_bytes
+from mmprep.jobs.stage import Stage
+from mmprep.jobs.status import Status, output_status
+from mmprep.pack.stage import PackStage
+from mmprep.recipe import warnings
+from mmprep.recipe.load import Recipe
+from mmprep.recipe.run import encode_stages
+from mmprep.recipe.trial import TrialOutput, encoded_bytes, samples_bytes, shards_bytes, try_stage
+
+
+@dataclass(frozen=True)
+class Step:
+    stage: str
+    dataset: str
+    """Empty for `pack`."""
+    action: Literal["keep", "make", "resume", "replace"]
+    why: str
+    held: int
+    """The bytes of its folder now."""
+    size: int | None
+    """And afterwards. None if no record of the trial was kept."""
+
+
+@dataclass(frozen=True)
+class Forecast:
+    steps: list[Step]
+    free: int | None
+    """Bytes on the output's disk; None for object storage."""
+    overwrite: bool
+    remarks: list[str]
+
+    @property
+    def needed(self) -> int:
+        """The most bytes that the output holds at any step, beyond those that it holds now."""
+        growth = [step.size - step.held for step in self.steps if step.size is not None]
+        return max(sum(growth[:end]) for end in range(len(growth) + 1))
+
+    def __str__(self) -> str:
+        rows = [
+            (s.action, s.stage, s.dataset, "?" if s.size is None else format_bytes(s.size), s.why)
+            for s in self.steps
+        ]
+        name, size = (max(len(row[column]) for row in rows) for column in (2, 3))
+        lines = [f"{a:7}  {b:6}  {c:{name}}  {d:>{size}}  {e}" for a, b, c, d, e in rows]
+        if all(step.action == "keep" for step in self.steps):
+            return "\n".join([*lines, "There is nothing to do."])
+        least = "at least" if any(step.size is None for step in self.steps) else "about"
+        need = f"{least} {format_bytes(self.needed)} more" if self.needed else "no more"
+        room = "" if self.free is None else f", and {format_bytes(self.free)} is free"
+        lines += [*self.remarks, f"The run needs {need} disk{room}."]
+        if self.free is not None and self.needed > self.free:
+            lines.append("That will not fit. Set `store: compact`, or lower the media budgets.")
+        if not self.overwrite and any(s.action == "replace" and s.dataset for s in self.steps):
+            lines.append("Replacing samples or encoded samples needs --overwrite.")
+        return "\n".join(lines)
+
+
+def forecast(recipe: Recipe) -> Forecast:
+    """Stages that are not current are tried on a few records, in a temporary folder."""
+    with tempfile.TemporaryDirectory(prefix="mmprep-") as scratch:
+        survey = _DryRun(recipe, scratch)
+        ingests, samples = survey.ingests()
+        encodes, encoded = survey.encodes(ingests, samples)
+        steps = [*ingests, *encodes, survey.pack(encoded)]
+    folder = recipe.output
+    while not storage.is_remote(folder) and not storage.exists(folder):
+        folder = os.path.dirname(folder)
+    return Forecast(steps, storage.free_bytes(folder), recipe.options.overwrite, survey.remarks)
+
+
+class _DryRun:
+    def __init__(self, recipe: Recipe, scratch: str) -> None:
+        self.recipe, self.scratch, self.remarks = recipe, scratch, list[str]()
+        self._changing = list[str]()
+        """The datasets whose encoded folders would be written to."""
+
+    def ingests(self) -> tuple[list[Step], dict[str, TrialOutput]]:
+        steps, outputs = [], {}
+        for dataset in self.recipe.datasets:
+            status = output_status(dataset.ingest, dataset.samples, self.recipe.options)
+            size: float | None = None
+            if status.action == "keep":
+                outputs[dataset.name] = _whole(dataset.samples)
+            elif tried := self._try(dataset.ingest, dataset.name):
+                outputs[dataset.name], size = tried, samples_bytes(tried)
+            steps.append(_step("ingest", dataset.name, dataset.samples, status, size))
+        return steps, outputs
+
+    def encodes(
+        self, ingests: list[Step], samples: dict[str, TrialOutput]
+    ) -> tuple[list[Step], dict[str, TrialOutput]]:
+        stages = encode_stages(self.recipe, {name: made.folder for name, made in samples.items()})
+        steps, outputs = [], {}
+        for dataset, before in zip(self.recipe.datasets, ingests, strict=True):
+            name, folder, stage = dataset.name, dataset.encoded, stages.get(dataset.name)
+            if before.action != "keep" or stage is None:
+                status = _following(folder, "its samples are made anew, and may differ")
+            else:
+                status = output_status(stage, folder, self.recipe.options)
+            size: float | None = None
+            if status.action in ("keep", "relabel"):
+                outputs[name] = _whole(folder)
+            elif stage and (tried := self._try(stage, name, samples[name].scale)):
+                if limit := stage.settings.limit:
+                    most = limit / (tried.manifest.counts.kept + tried.manifest.counts.rejected)
+                    tried = replace(tried, scale=min(tried.scale, most))
+                outputs[name], size = tried, encoded_bytes(tried)
+            self._changing += [name] * (status.action != "keep")
+            steps.append(_step("encode", name, folder, status, size))
+        return steps, outputs
+
+    def pack(self, encoded: dict[str, TrialOutput]) -> Step:
+        recipe = self.recipe
+        mixture = [
+            (dataset.input(output.folder), output.scale)
+            for dataset in recipe.datasets
+            if (output := encoded.get(dataset.name))
+        ]
+        whole = len(mixture) == len(recipe.datasets)
+        stage = PackStage([source for source, _ in mixture], recipe.pack) if whole else None
+        if self._changing or stage is None:
+            status = _following(recipe.shards, f"it follows from {', '.join(self._changing)}")
+        else:
+            status = output_status(stage, recipe.shards, recipe.options)
+        self.remarks += warnings.overlong(mixture, recipe.pack, recipe.options)
+        size = shards_bytes(mixture, recipe.pack) if whole else None
+        return _step("pack", "", recipe.shards, status, size)
+
+    def _try(self, stage: Stage[Any, Any], name: str, scale: float = 1) -> TrialOutput | None:
+        kind = stage.manifest_type.stage()
+        try:
+            tried = try_stage(stage, storage.join(self.scratch, name, kind), scale)
+        except RunError as error:
+            lines = [line for line in str(error).splitlines() if self.scratch not in line]
+            self.remarks.append(f"In a trial of {kind} on {name}, " + "\n".join(lines))
+            return None
+        self.remarks += warnings.rejects(name, tried, self.recipe.options)
+        return tried
+
+
+def _whole(folder: str) -> TrialOutput:
+    return TrialOutput(folder, read_any_manifest(folder), 1)
+
+
+def _following(folder: str, why: str) -> Status:
+    """Of a stage whose input does not exist yet."""
+    if OutputFolder(folder).holds_work():
+        return Status("replace", why)
+    return Status("make", "it is not there yet")
+
+
+def _step(stage: str, dataset: str, folder: str, status: Status, size: float | None) -> Step:
+    held = OutputFolder(folder).size()
+    if status.action == "keep" or status.action == "relabel":
+        return Step(stage, dataset, "keep", status.why, held, held)
+    after = None if size is None else round(size)
+    return Step(stage, dataset, status.action, status.why, held, after)

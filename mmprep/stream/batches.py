@@ -1,0 +1,141 @@
+"""The table of trainers: each turns a row into the arguments that its model takes."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mmprep.format.layouts import ModelInfo
+from mmprep.format.meta import IGNORE
+from mmprep.stream.parallel.splits import Indices, Split
+from mmprep.stream.row import Row
+
+_TOKEN_TYPES = {"image": 1, "video": 2, "audio": 3, "speech": 3}
+
+
+@dataclass(frozen=True)
+class RankRow:
+    """A row as one rank sees it. Labels are shifted and positions counted before the split."""
+
+    row: Row
+    model: ModelInfo
+    per_sample: bool
+    split: Split | None
+    expanded: Row
+    """What the decoder sees. It is `row`, unless that has its placeholders collapsed."""
+
+    @cached_property
+    def token_index(self) -> Indices:
+        """Of all ranks."""
+        return (self.split or _WHOLE).token_index(self.row.padded_lengths)
+
+    @cached_property
+    def index(self) -> Tensor:
+        return self.row.upload(self.token_index[(self.split or _WHOLE).rank])
+
+    def local(self, values: Tensor) -> Tensor:
+        """[..., T] becomes [..., 1, this rank's tokens]."""
+        return (values.index_select(-1, self.index) if self.split else values).unsqueeze(-2)
+
+    def counted(self) -> dict[str, Any]:
+        return {"num_items_in_batch": count(self.row.targets, self.per_sample)}
+
+
+_WHOLE = Split("contiguous", 1, 0)
+
+
+def count(targets: list[int], per_sample: bool) -> int:
+    """What the weights of documents with so many targets sum to."""
+    return sum(map(bool, targets) if per_sample else targets)
+
+
+def token_types(ids: Tensor, model: ModelInfo) -> Tensor:
+    kinds = (_TOKEN_TYPES[kind] * (ids == own.token_id) for kind, own in model.media.items())
+    return sum(kinds, torch.zeros_like(ids))
+
+
+def _inputs(view: RankRow, arrange: Callable[[Tensor], Tensor], shifted: bool) -> dict[str, Any]:
+    """What transformers' models take for each token. `arrange` makes the axis of the batch."""
+    tokens = view.row.tokens
+    ids, positions = arrange(tokens["input_ids"]), tokens["position_ids"]
+    # With a cache, documents silently attend to each other.
+    batch: dict[str, Any] = {"input_ids": ids, "use_cache": False}
+    if view.model.mrope:
+        # The plain counter comes first: the model finds the documents' boundaries in it.
+        positions = torch.cat([positions[None], tokens["mrope_position_ids"]])
+        batch["mm_token_type_ids"] = token_types(ids, view.model)
+    batch["position_ids"] = arrange(positions)
+    if not shifted:
+        return batch | {"labels": arrange(tokens["labels"])}
+    # No `labels`: a model's own loss would ignore the weights, and some would shift again.
+    return batch | {
+        "shift_labels": arrange(view.row.shift_labels()),
+        "loss_weights": arrange(view.row.loss_weights(view.per_sample)),
+        **view.counted(),
+    }
+
+
+def _hf(view: RankRow) -> dict[str, Any]:
+    batch = _inputs(view, view.local, shifted=view.per_sample or view.split is not None)
+    queries, keys, more = (view.split or _WHOLE).offsets(view.row.padded_lengths)
+    for side, offsets in (("q", queries), ("k", keys)):
+        batch[f"cu_seq_lens_{side}"] = view.row.upload(offsets, torch.int32)
+        batch[f"max_length_{side}"] = int(np.diff(offsets).max())
+    if view.split:
+        batch["token_index"] = view.index[None]
+    return batch | more
+
+
+def _padded(view: RankRow) -> dict[str, Any]:
+    """One document a row, with a mask, for trainers that cannot keep packed ones apart."""
+    row = view.row
+    columns = np.arange(max(row.lengths))
+    real = columns < np.array(row.lengths)[:, None]
+    index = row.upload(np.where(real, row.starts()[:-1, None] + columns, 0))
+    mask = row.upload(real)
+    batch = _inputs(view, lambda values: values[..., index], view.per_sample)
+    padding = {"input_ids": view.model.pad_id, "labels": IGNORE, "shift_labels": IGNORE}
+    for name, value in (padding | {"loss_weights": 0, "mm_token_type_ids": 0}).items():
+        if name in batch:
+            batch[name] = batch[name].masked_fill(mask == 0, value)
+    return batch | {"attention_mask": mask}
+
+
+def _megatron(view: RankRow) -> dict[str, Any]:
+    # The offsets go to the decoder's attention, which runs after the features have been inserted.
+    row, whole = view.row, view.expanded
+    padded = row.upload(whole.starts(), torch.int32)
+    # TransformerEngine takes two distinct objects to mean that there is padding between documents.
+    real = padded
+    if whole.lengths != whole.padded_lengths:
+        real = row.upload(np.cumsum([0, *whole.lengths]), torch.int32)
+    positions = row.tokens["mrope_position_ids" if view.model.mrope else "position_ids"]
+    batch = {
+        "tokens": view.local(row.tokens["input_ids"]),
+        "labels": view.local(row.shift_labels()).clamp(min=0),
+        "loss_mask": view.local(row.loss_weights(view.per_sample)),
+        "position_ids": view.local(positions),
+        # Global, even under a split: TransformerEngine divides them itself.
+        "packed_seq_params": {
+            "qkv_format": "thd",
+            "cu_seqlens_q": real,
+            "cu_seqlens_kv": real,
+            "cu_seqlens_q_padded": padded,
+            "cu_seqlens_kv_padded": padded,
+            "max_seqlen_q": max(whole.padded_lengths),
+            "max_seqlen_kv": max(whole.padded_lengths),
+        },
+        **view.counted(),
+    }
+    return batch | {"token_index": view.index[None]} if view.split else batch
+
+
+TRAINERS: dict[str, Callable[[RankRow], dict[str, Any]]] = {
+    "hf": _hf,
+    "padded": _padded,
+    "megatron": _megatron,
+}

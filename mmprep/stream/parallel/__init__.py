@@ -1,0 +1,1 @@
+"""Sequence parallelism: each rank's tokens, and the exchange of media features."""

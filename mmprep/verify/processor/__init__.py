@@ -1,0 +1,1 @@
+"""`verify --against-processor`: stored documents beside what transformers makes of them."""

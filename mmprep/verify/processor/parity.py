@@ -1,0 +1,192 @@
+"""`--against-processor`: stored documents beside what transformers makes of their samples."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache
+from typing import Any
+
+import torch
+from msgspec import structs
+from torch import Tensor
+
+from mmprep import storage
+from mmprep.chat.tokenizer import first_difference
+from mmprep.format.layouts import MelWindows, ModelInfo
+from mmprep.format.manifest import EncodeManifest, PackManifest
+from mmprep.jobs.progress import Progress
+from mmprep.sample import Media, Text, Turn
+from mmprep.stream.compact import decoded
+from mmprep.stream.media import encoder_batches
+from mmprep.stream.pack import Pack
+from mmprep.verify.files import Fault
+from mmprep.verify.processor.origins import TracedSample, trace
+from mmprep.verify.processor.reference import Incomparable, ReferenceProcessor, require_processor
+from mmprep.verify.records import describe
+from mmprep.verify.tars import DrawnDocument
+
+_TOLERANCE = 1e-5
+_MEL_TOLERANCE = 2e-3
+"""They are stored as float16."""
+
+
+@dataclass
+class Parity:
+    drawn: int
+    faults: list[Fault] = field(default_factory=list)
+    compared: int = 0
+    differing: int = 0
+    media_only: dict[str, list[str]] = field(default_factory=dict)
+    skipped: dict[str, list[str]] = field(default_factory=dict)
+    """These two hold the documents, by the reason."""
+
+    def lines(self) -> Iterator[str]:
+        line = f"compared {self.compared:,} of {self.drawn:,} drawn document(s) with the processor"
+        yield f"{line}: {self.differing:,} differ" if self.compared else line
+        for what, reasons in (("by media alone", self.media_only), ("not compared", self.skipped)):
+            for reason, names in reasons.items():
+                yield f"  {len(names):,} {what}, such as {names[0]}: {reason}"
+
+
+def compare_with_processor(
+    folder: str,
+    manifest: EncodeManifest | PackManifest,
+    drawn: Sequence[DrawnDocument],
+    inputs: Sequence[str] = (),
+    checkpoint: str | None = None,
+    progress: Progress | None = None,
+) -> Parity:
+    """`inputs` are outputs of earlier stages, and `checkpoint` the model, where they lie now."""
+    parity, progress = Parity(len(drawn)), progress or Progress()
+    wanted = {(own.document.source, own.document.record) for own in drawn}
+    origins, missing = trace(folder, manifest, wanted, inputs)
+    load = cache(lambda name, family, added: ReferenceProcessor(checkpoint or name, family, added))
+    has_cuts = isinstance(manifest, PackManifest) and manifest.cuts.samples > 0
+    progress.start("compare", len(drawn), 0, "documents")
+    try:
+        for own in drawn:
+            name, found = describe(own.document), origins[own.document.source, own.document.record]
+            try:
+                if not found:
+                    lost = " and ".join(missing) or "its sample"
+                    raise Incomparable(f"{lost} cannot be found; name it with --input DIR")
+                uncut = [origin for origin in found if own.length in origin.lengths]
+                if has_cuts and not uncut:
+                    raise Incomparable("--overlong has cut it; verify the encoded folder instead")
+                problems, why = _closest(folder, manifest.model, own, uncut or found, load)
+            except Incomparable as reason:
+                parity.skipped.setdefault(str(reason), []).append(name)
+            else:
+                parity.compared += 1
+                parity.differing += bool(problems)
+                if why:
+                    parity.media_only.setdefault(why, []).append(name)
+                parity.faults += [
+                    Fault(own.file, f"document {own.number} ({name}): {problem}", own.key)
+                    for problem in problems
+                ]
+            progress.advance(1)
+    finally:
+        progress.stop()
+    return parity
+
+
+def _closest(
+    folder: str,
+    model: ModelInfo,
+    drawn: DrawnDocument,
+    origins: Sequence[TracedSample],
+    load: Callable[[str, str, tuple[str, ...]], ReferenceProcessor],
+) -> tuple[list[str], str | None]:
+    """A mixture may hold one record under several settings, and a pack does not say which."""
+    results, refusals = [], []
+    for origin in origins:
+        try:
+            require_processor(origin.encoded)
+            own = origin.encoded.model
+            added = tuple(sorted(own.added_tokens, key=own.added_tokens.__getitem__))
+            reference = load(own.name, own.family, added)
+            results.append(_compare(folder, model, drawn, origin, reference))
+        except Incomparable as reason:
+            refusals.append(reason)
+    if refusals and all(problems for problems, _ in results):
+        raise refusals[0]
+    return min(results, key=lambda result: (len(result[0]), result[1] is not None))
+
+
+def _compare(
+    folder: str,
+    model: ModelInfo,
+    drawn: DrawnDocument,
+    origin: TracedSample,
+    reference: ReferenceProcessor,
+) -> tuple[list[str], str | None]:
+    """The differences, and why the ids were left out of it, if they were."""
+    turns = origin.sample.documents()[drawn.document.role]
+    if turns[0].role == "document" and origin.encoded.settings.get("page_images") is not None:
+        raise Incomparable("the processor has no --page-images")
+    parts = [part for turn in turns for part in turn.content]
+    texts = [part.text for part in parts if isinstance(part, Text)]
+    media = [part for part in parts if isinstance(part, Media)]
+    why = reference.why_other_ids(turns, origin.encoded, texts)
+    if len(texts) + len(media) < len(parts):
+        why = why or "the processor writes no boxes or points"
+    if why:
+        if not media:
+            raise Incomparable(f"it has no media, and {why}")
+        turns = [Turn("user", [*media, Text("?")])]
+    pack = _read(folder, drawn)
+    items = pack.record.meta.media
+    if len(items) != len(media):
+        return [f"it has {len(items)} media item(s), but its sample has {len(media)}"], why
+    expected = reference.process(origin.sample, turns, items, origin.encoded)
+
+    problems = list(_media_differences(pack, model, expected))
+    if not why:
+        start = int(pack.tokens("padded_seqlens")[: drawn.number].sum()) if drawn.number else 0
+        own = slice(start, start + drawn.length)
+        if problem := _id_difference(pack.tokens("input_ids")[own], expected["input_ids"][0]):
+            problems.insert(0, problem)
+        elif model.mrope:
+            ours = pack.tokens("mrope_position_ids")[:, own]
+            problems += _difference("M-RoPE positions", ours, reference.positions(expected), 0)
+    return problems, why
+
+
+def _read(folder: str, drawn: DrawnDocument) -> Pack:
+    """As the loader gives it, but with the media of this document alone."""
+    pack = Pack.read(path := storage.join(folder, drawn.file), drawn.offset, drawn.size)
+    media = [item for item in pack.record.meta.media if item.block[0] == drawn.number]
+    record = replace(pack.record, meta=structs.replace(pack.record.meta, media=media))
+    return decoded(replace(pack, record=record), path)
+
+
+def _id_difference(ours: Tensor, theirs: Tensor) -> str | None:
+    a, b = ours.tolist(), theirs.tolist()
+    if a == b:
+        return None
+    at = first_difference(a, b)
+    return (
+        f"input_ids differ from the processor's at token {at}: {a[at : at + 5]} of {len(a)} "
+        f"tokens, against {b[at : at + 5]} of {len(b)}"
+    )
+
+
+def _media_differences(pack: Pack, model: ModelInfo, expected: dict[str, Any]) -> Iterator[str]:
+    """By the collator's own route."""
+    for call in encoder_batches([pack], model):
+        if call.items:
+            tolerance = _MEL_TOLERANCE if isinstance(call.layout, MelWindows) else _TOLERANCE
+            for key, ours in call.tensors(call.items, torch.device("cpu"), torch.float32).items():
+                if key in expected:
+                    yield from _difference(key, ours, torch.as_tensor(expected[key]), tolerance)
+                else:
+                    yield f"the processor gives no {key}"
+
+
+def _difference(key: str, ours: Tensor, theirs: Tensor, tolerance: float) -> Iterator[str]:
+    if theirs.ndim == ours.ndim + 1:  # LLaVA-OneVision takes tiles with or without an image axis.
+        theirs = theirs.flatten(0, 1)
+    if ours.shape != theirs.shape:
+        yield f"{key}: the shape is {list(ours.shape)}, but the processor's {list(theirs.shape)}"
+    elif not (most := float((ours - theirs).abs().max())) <= tolerance:
+        yield f"{key}: the values differ from the processor's by up to {most:.3g}"

@@ -1,0 +1,214 @@
+"""What the checkpoint's own transformers processor makes of a sample."""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import av
+import numpy as np
+import torch
+import transformers
+from jinja2 import TemplateError
+from PIL import Image as Pillow
+from PIL import ImageOps
+from transformers.video_utils import VideoMetadata
+
+from mmprep import storage
+from mmprep.chat.options import read_tools, template_arguments
+from mmprep.export.processor import SIZES, size_options
+from mmprep.format.manifest import EncodeManifest
+from mmprep.format.meta import MediaItem
+from mmprep.media.audio import read_audio
+from mmprep.media.source import open_source
+from mmprep.models.pretrained import pretrained
+from mmprep.models.vocabulary import add_tokens
+from mmprep.sample import Audio, Image, Media, Sample, Text, Turn, Video
+from mmprep.settings import flag
+
+_OWN_TEXT = ("media_position", "image_start_end")
+_OWN_MEDIA = {
+    "image": ("image_as_video", "total_pixels", "total_tiles"),
+    "video": ("total_pixels",),
+    "audio": ("max_windows", "window_overlap", "audio_level"),
+}
+_TURN_FIELDS = ("tool_calls", "tool_call_id", "name", "reasoning_content")
+_EXCHANGE = Turn("user", [Text("a")]), Turn("assistant", [Text("b")])
+_LONGEST_SOUND = 3600
+"""Seconds. Processors cut long before."""
+
+
+class Incomparable(Exception):
+    """Why the processor has no counterpart to this."""
+
+
+def require_processor(encoded: EncodeManifest) -> None:
+    if encoded.model.generation:
+        raise Incomparable("generation data has no transformers processor")
+    if any(map(encoded.settings.get, ("preset", "vision_tower", "audio_tower", "speech_tower"))):
+        raise Incomparable("a composed model has no transformers processor")
+
+
+class ReferenceProcessor:
+    def __init__(self, name: str, family: str, new_tokens: Sequence[str] = ()) -> None:
+        self._name, self._family = name, family
+        loader = transformers.AutoTokenizer if family == "text" else transformers.AutoProcessor
+        self._processor = pretrained(loader, name)
+        self._tokenizer = getattr(self._processor, "tokenizer", self._processor)
+        add_tokens(self._tokenizer, new_tokens)
+        added = self._tokenizer.added_tokens_decoder.values()
+        # Some tokenizers do not call the markers of their turns special.
+        template = str(self._processor.chat_template or self._tokenizer.chat_template or "")
+        self._controls = [
+            str(t) for t in added if t.special or (str(t).strip() and str(t) in template)
+        ]
+
+    def why_other_ids(
+        self, turns: Sequence[Turn], encoded: EncodeManifest, texts: Sequence[str]
+    ) -> str | None:
+        """Why the ids are meant to differ from the processor's, if they are."""
+        settings = encoded.settings
+        if turns[0].role == "document":
+            return "a caption or a page is no conversation for the chat template"
+        if settings.get("template") not in (None, "auto"):
+            return "--template replaces the checkpoint's own"
+        if any(layout.token_id < 0 for layout in encoded.model.media.values()):
+            return "the processor writes no sentinels"
+        for name in _OWN_TEXT:
+            if settings.get(name) not in (None, False, "inline"):
+                return f"the processor has no {flag(name)}"
+        live = {*settings.get("allow_token", ()), *settings.get("add_token", ())}
+        if any(c in text for c in self._controls if c not in live for text in texts):
+            return "a control token in the text is kept as text"
+        if "strftime_now" in str(self._processor.chat_template):
+            return "the chat template writes the day's date"
+        return None
+
+    def process(
+        self,
+        sample: Sample,
+        turns: Sequence[Turn],
+        items: Sequence[MediaItem],
+        encoded: EncodeManifest,
+    ) -> dict[str, Any]:
+        """`items` say which frames of each video were kept."""
+        media = [part for turn in turns for part in turn.content if isinstance(part, Media)]
+        options = self._sizes(sample, {part.kind for part in media}, encoded)
+        try:
+            text = self._text(turns, sample.tools, encoded.settings)
+            if self._family == "text":
+                return dict(self._tokenizer([text], add_special_tokens=False, return_tensors="pt"))
+            if (bos := self._tokenizer.bos_token) and text.startswith(bos):
+                options["add_special_tokens"] = False  # As the processor's own chat route does.
+            options |= self._media(media, items)
+            return dict(self._processor(text=[text], return_tensors="pt", **options))
+        except Incomparable:
+            raise
+        except Exception as error:  # Decoders, templates and processors can raise anything.
+            cause = " ".join(f"{type(error).__name__}: {error}".split())[:200]
+            raise Incomparable(f"the reference failed on it ({cause})") from None
+
+    def _text(self, turns: Sequence[Turn], tools: Any, settings: Mapping[str, Any]) -> str:
+        mode, arguments = settings.get("system_mode", "keep"), {}
+        if settings.get("template") in (None, "auto"):  # Otherwise only the media is compared.
+            arguments = template_arguments(settings.get("template_arg", ()))
+        if not tools and settings.get("tools"):
+            tools = read_tools(settings["tools"])
+
+        def render(*own: Turn, tools: Any = tools) -> str:
+            messages = [_message(turn, self._family == "text") for turn in own]
+            apply = self._processor.apply_chat_template
+            return str(apply(messages, tools=tools, tokenize=False, **arguments))
+
+        turns = [turn for turn in turns if turn.role != "system" or mode == "keep"]
+        if (system := settings.get("system")) is not None and turns[0].role != "system":
+            turns = [Turn("system", [Text(system)]), *turns]
+        text = render(*turns)
+        if mode != "remove":
+            return text
+        # Where an empty system turn makes the text no longer, it has displaced a default one.
+        blank, earlier = Turn("system", [Text("")]), _EXCHANGE
+        try:
+            if len(render(blank, *earlier, tools=None)) > len(render(*earlier, tools=None)):
+                return text
+        except TemplateError:  # It takes no system turn.
+            return text
+        if text != render(*turns, tools=None):
+            return render(blank, *turns)
+        later, bos = render(*earlier, *turns)[len(render(*earlier)) :], self._tokenizer.bos_token
+        return bos + later if bos and text.startswith(bos) and not later.startswith(bos) else later
+
+    def _sizes(self, sample: Sample, kinds: set[str], encoded: EncodeManifest) -> dict[str, Any]:
+        """The budgets that were given, as the processor takes them."""
+        options: dict[str, Any] = {}
+        if self._family == "smolvlm" and kinds >= {"image", "video"}:
+            raise Incomparable("SmolVLM's processor loses the images of a sample with a video")
+        for kind in sorted(kinds):
+            for name in (*_OWN_MEDIA[kind], *SIZES[kind]):
+                if sample.extra.get(name) not in (None, ""):
+                    raise Incomparable(f"the record has its own {name}")
+                if name in _OWN_MEDIA[kind] and encoded.settings.get(name) not in (None, "keep"):
+                    raise Incomparable(f"the processor has no {flag(name)}")
+            if given := [name for name in SIZES[kind] if encoded.settings.get(name)]:
+                own = size_options(self._family, kind, encoded.model.processor[kind])
+                if own is None:
+                    raise Incomparable(f"the processor has no {flag(given[0])}")
+                options[f"{kind}s_kwargs"] = own
+        return options
+
+    def _media(self, media: Sequence[Media], items: Sequence[MediaItem]) -> dict[str, Any]:
+        options: dict[str, Any] = {}
+        if images := [_picture(part) for part in media if isinstance(part, Image)]:
+            options["images"] = [images] if self._family == "llava-onevision" else images
+        kept = iter(item.frame_indices or [] for item in items if item.kind == "video")
+        if videos := [_frames(part, next(kept)) for part in media if isinstance(part, Video)]:
+            options["videos"], options["video_metadata"] = map(list, zip(*videos, strict=True))
+            options |= {"input_data_format": "channels_last", "do_sample_frames": False}
+        if sounds := [part for part in media if isinstance(part, Audio)]:
+            rate = self._processor.feature_extractor.sampling_rate
+            options["audio"] = [read_audio(s, rate, rate * _LONGEST_SOUND)[0] for s in sounds]
+        return options
+
+    @cached_property
+    def _model(self) -> Any:
+        """Without weights: positions follow from the configuration."""
+        with torch.device("meta"):
+            config = pretrained(transformers.AutoConfig, self._name)
+            return transformers.AutoModel.from_config(config)
+
+    def positions(self, inputs: Mapping[str, Any]) -> Any:
+        """M-RoPE positions [3, tokens], by the model's own rule."""
+        return self._model.get_rope_index(**inputs)[0][:, 0]
+
+
+def _message(turn: Turn, as_string: bool) -> dict[str, Any]:
+    parts = [
+        {"type": "text", "text": part.text} if isinstance(part, Text) else {"type": part.kind}
+        for part in turn.content
+        if isinstance(part, Text | Media)
+    ]
+    content = "".join(part["text"] for part in parts) if as_string else parts
+    fields = {name: value for name in _TURN_FIELDS if (value := getattr(turn, name))}
+    return {"role": turn.role, "content": content, **fields}
+
+
+def _picture(image: Image) -> Pillow.Image:
+    with open_source(image) as file:
+        return ImageOps.exif_transpose(Pillow.open(file))
+
+
+def _frames(video: Video, indices: list[int]) -> tuple[Any, Any]:
+    """From a plain decode of every frame, which shares nothing with `encode`'s seeking."""
+    if video.frames or video.clip or video.path.endswith(".npy") or storage.is_folder(video.path):
+        raise Incomparable("the processor takes no clip, array or list of frames as a video")
+    kept, wanted, count = {}, set(indices), 0
+    with open_source(video) as file, av.open(file, "r") as container:
+        stream = container.streams.video[0]
+        rate = float(stream.average_rate or 0)
+        for frame in container.decode(stream):
+            if frame.rotation or stream.sample_aspect_ratio not in (None, 0, 1):
+                raise Incomparable("the processor ignores a video's rotation and pixel aspect")
+            if count in wanted:
+                kept[count] = frame.to_ndarray(format="rgb24")
+            count += 1
+    metadata = VideoMetadata(count, fps=rate, duration=count / rate, frames_indices=indices)
+    return np.stack([kept[index] for index in indices]), metadata

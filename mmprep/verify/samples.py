@@ -1,0 +1,80 @@
+"""The output of `ingest`."""
+
+import hashlib
+import os.path
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping
+
+import msgspec
+
+from mmprep import storage
+from mmprep.errors import BadSample, RunError
+from mmprep.format.manifest import File, IngestManifest
+from mmprep.format.samples import read_media_counts, read_samples
+from mmprep.jobs.progress import Progress
+from mmprep.sample import Media, Sample
+from mmprep.verify.files import CHUNK, Fault, check_file, disagreement
+
+
+def check_samples(
+    folder: str, manifest: IngestManifest, damaged: Collection[str], progress: Progress
+) -> Iterator[Fault]:
+    """`damaged` are those of the files of moved media that failed their check."""
+    sizes = {file.name: file.size for file in manifest.indexes}
+
+    def check(part: File) -> list[Fault]:
+        return list(_check_part(folder, part, sizes, damaged))
+
+    results = storage.each(check, manifest.parts, folder)
+    for part, faults in zip(manifest.parts, results, strict=True):
+        yield from faults
+        progress.advance(part.count or 0)
+    held = sum(part.count or 0 for part in manifest.parts)
+    yield from disagreement("kept", manifest.counts.kept, held, "its parts sum to")
+
+
+def _check_part(
+    folder: str, part: File, sizes: Mapping[str, int], damaged: Collection[str]
+) -> Iterator[Fault]:
+    if faults := check_file(folder, part):
+        yield from faults
+        return
+    path = storage.join(folder, part.name)
+    try:
+        counts = read_media_counts(path)
+        rows = len(counts["image"])
+        if rows != part.count:
+            yield Fault(part.name, f"has {rows:,} samples, but the manifest lists {part.count}")
+        for row, sample in enumerate(read_samples(path, range(rows))):
+            listed = {kind: own[row] for kind, own in counts.items() if own[row]}
+            for problem in _problems(sample, listed, sizes, damaged):
+                yield Fault(part.name, f"{sample.source}:{sample.record} {problem}", sample.id)
+    except (RunError, msgspec.DecodeError, KeyError) as error:
+        yield Fault(part.name, f"does not hold samples ({error})")
+
+
+def _problems(
+    sample: Sample, listed: Mapping[str, int], sizes: Mapping[str, int], damaged: Collection[str]
+) -> Iterator[str]:
+    if Counter(media.kind for media in sample.media()) != listed:
+        yield "has other numbers of media than its columns say"
+    if (sample.chosen is None) != (sample.rejected is None):
+        yield "is half a preference pair"
+    for media in sample.files():
+        if media.digest:
+            name = os.path.basename(media.path)
+            if (media.offset or 0) + (media.size or 0) > sizes.get(name, -1):
+                yield f"has media outside the listed bytes of {name}"
+            elif name in damaged and _digest(media) != media.digest:
+                yield f"has damaged media at byte {media.offset} of {name}"
+
+
+def _digest(media: Media) -> str | None:
+    digest = hashlib.sha256()
+    try:
+        with storage.open_media(media.path, media.offset, media.size) as file:
+            while chunk := file.read(CHUNK):
+                digest.update(chunk)
+    except BadSample:
+        return None
+    return digest.hexdigest()[:32]
