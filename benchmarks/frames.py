@@ -7,6 +7,7 @@ stops the benchmark.
 import random
 import time
 from collections import Counter
+from functools import partial
 
 import numpy as np
 
@@ -17,21 +18,19 @@ from benchmarks.encode import VIDEOS
 def frames(bench: Bench) -> None:
     import torch
 
-    from mmprep.media.video import Sampling, read_video
     from mmprep.media.video.sampling import FrameRule
+    from tests.support.decoding import decode
 
     torch.set_num_threads(1)
     readers = _readers()
     for title, (make, budgets) in VIDEOS.items():
         rule = FrameRule.of("qwen", group=2, **budgets)
-        sampling = Sampling(
-            lambda t, r=rule: r.choose(t, random.Random()), lambda size, _: size, ""
-        )
+        choose = partial(rule.choose, draw=random.Random())
         paths, seconds = make(bench.corpora, lambda count: bench.count(count // 10)), Counter()
         for path in paths:
             path.read_bytes()
             start = time.perf_counter()
-            clip = read_video(str(path), sampling)
+            clip = decode(str(path), choose)
             seconds["mmprep"] += time.perf_counter() - start
             for name, read in readers.items():
                 start = time.perf_counter()

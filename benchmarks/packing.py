@@ -19,8 +19,8 @@ import numpy as np
 import pyarrow as pa
 
 from mmprep.format.encoded import index_name
-from mmprep.format.layouts import ModelInfo
 from mmprep.format.manifest import MANIFEST, Counts, EncodeManifest, File, dump_manifest
+from mmprep.format.model import ModelInfo
 from mmprep.format.tables import dump_table
 from mmprep.pack.binpack.best_fit import best_fit
 from mmprep.pack.mixture import Input

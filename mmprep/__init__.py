@@ -1,7 +1,10 @@
 """Offline preparation of multimodal training data."""
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING
+
+from mmprep.moved import MovedModules
 
 if TYPE_CHECKING:
     from mmprep.stream.collator import Collator
@@ -31,6 +34,8 @@ _LAZY = {
     "batch_loss": "stream.loss",
     "prompt_batches": "stream.prompts",
 }
+
+sys.meta_path.append(MovedModules())
 
 
 def __getattr__(name: str) -> object:

@@ -3,10 +3,10 @@
 No part refers back to its sample, so these records are kept from the garbage collector.
 """
 
-from collections.abc import Iterator
-from typing import Any, ClassVar, Literal
+from collections.abc import Callable, Iterator
+from typing import Any, ClassVar, Literal, Self
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 Role = Literal["system", "user", "assistant", "tool", "document"]
 """A `document` is text and media outside any chat: a caption, or an interleaved page."""
@@ -132,6 +132,18 @@ class Sample(Origin):
         """Like `media`, but with each list of frames replaced by its images."""
         for media in self.media():
             yield from media.frames if isinstance(media, Video) and media.frames else [media]
+
+    def with_turns(self, change: Callable[[list[Turn]], list[Turn]]) -> Self:
+        """`change` is given the messages, and then each ending of a pair."""
+        names = ("messages", "chosen", "rejected")
+        changed = {name: change(turns) for name in names if (turns := getattr(self, name))}
+        return structs.replace(self, **changed)
+
+    def with_parts(self, change: Callable[[Part], Part]) -> Self:
+        """Media comes to `change` in the order of `media`."""
+        return self.with_turns(
+            lambda turns: [structs.replace(t, content=list(map(change, t.content))) for t in turns]
+        )
 
     def documents(self) -> dict[str | None, list[Turn]]:
         """The whole conversations that it stands for, by their role in a pair."""

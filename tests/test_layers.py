@@ -12,7 +12,8 @@ LAYERS = [
     *("__main__", "api", "keywords", "cli", "recipe", "inspect", "verify", "export"),
     *("ingest", "encode", "pack", "generation"),
     *("__init__", "trainers", "stream"),
-    *("models", "media", "chat", "jobs", "format", "sample", "storage", "settings", "errors"),
+    *("models", "media", "chat", "jobs", "format", "sample", "storage"),
+    *("plugins", "moved", "settings", "errors"),
 ]
 
 
@@ -38,6 +39,6 @@ def test_imports_point_down(entry):
     if layer in STAGES:
         allowed -= STAGES - {layer}  # Stages meet only through files.
     if layer == "stream":
-        allowed = {"stream", "media", *BASE}
+        allowed = {"stream", "media", "models", *BASE}
     for path in entry.rglob("*.py") if entry.is_dir() else [entry]:
         assert set(imported_layers(path)) <= allowed, path

@@ -14,6 +14,18 @@ _OURS = re.compile("\ud803(.*?)\ud804")
 """Lone surrogates, which ingest lets into no sample."""
 
 
+class MediaSlot(Media):
+    """Stands in a turn for one of a sample's media, so that a rendering can say which is where."""
+
+    number: int = 0
+    """Its place among the sample's media."""
+    media_kind: str = ""
+
+    @property
+    def kind(self) -> str:  # type: ignore[override]
+        return self.media_kind
+
+
 @dataclass
 class Segment:
     """A stretch of the rendering: the template's own, a turn's text, or a turn's media."""

@@ -170,14 +170,5 @@ class Tokenizer:
         return np.concatenate(pieces)
 
 
-def first_difference(ours: list[int], theirs: list[int]) -> int:
-    """Of two unequal lists of ids.
-
-    >>> first_difference([1, 2, 3], [1, 5, 3]), first_difference([1], [1, 2])
-    (1, 1)
-    """
-    return next(n for n in range(len(ours) + 1) if ours[n : n + 1] != theirs[n : n + 1])
-
-
 def _as_rows(tokens: Sequence[tuple[int, int, int]]) -> Rows:
     return np.array(tokens, np.int64).reshape(-1, 3)

@@ -1,21 +1,39 @@
-"""A sample's turns as its template gets them: with the dataset's system prompt and tools."""
+"""A sample's turns as its template gets them, and what can be refused of them without decoding."""
 
-import shlex
-from collections.abc import Collection
+import json
+from collections.abc import Sequence
 
 from msgspec.structs import replace
 
 from mmprep.chat.arrange import arranged, as_exchange
-from mmprep.chat.tokenizer import Tokenizer
-from mmprep.encode.record import with_turns
+from mmprep.chat.segments import Tools
+from mmprep.chat.targets import is_answer
 from mmprep.errors import BadSample
 from mmprep.models.model import Model, Renderer
-from mmprep.sample import Media, Sample, Text, Turn
+from mmprep.models.overrides import (
+    with_source_rate,
+)
+from mmprep.models.settings import ModelSettings
+from mmprep.sample import Box, Image, Media, Part, Points, Sample, Text, Turn
 
-_MOST_NAMED = 6
+
+def adjusted(sample: Sample, settings: ModelSettings, notes: set[str]) -> Sample:
+    """With the settings applied that change what a sample holds."""
+    sample = with_source_rate(sample)
+    if settings.system_mode != "keep":
+        sample = _without_system(sample, notes)
+    if settings.page_images is not None:
+        sample = _with_first_images(sample, settings.page_images, notes)
+    if frames := settings.image_as_video:
+        from mmprep.media.video import image_as_video  # Text needs no video decoder.
+
+        sample = sample.with_parts(
+            lambda part: image_as_video(part, frames) if isinstance(part, Image) else part
+        )
+    return sample
 
 
-def without_system(sample: Sample, notes: set[str]) -> Sample:
+def _without_system(sample: Sample, notes: set[str]) -> Sample:
     def kept(turns: list[Turn]) -> list[Turn]:
         for turn in turns:
             if turn.role == "system":
@@ -28,12 +46,12 @@ def without_system(sample: Sample, notes: set[str]) -> Sample:
                 notes.add("the record's own system prompt, dropped by --system-mode")
         return [turn for turn in turns if turn.role != "system"]
 
-    return with_turns(sample, kept)
+    return sample.with_turns(kept)
 
 
 def prepared(turns: list[Turn], model: Model) -> tuple[Renderer, list[Turn]]:
-    """The form for these turns, and the turns as its template gets them."""
-    settings, form = model.settings, model.document
+    """The renderer for these turns, and the turns as its template gets them."""
+    settings, renderer = model.settings, model.document
     turns = [
         replace(t, content=[p for p in t.content if isinstance(p, Text | Media)]) for t in turns
     ]
@@ -42,17 +60,72 @@ def prepared(turns: list[Turn], model: Model) -> tuple[Renderer, list[Turn]]:
     if turns[0].role != "document":
         if model.chat is None:
             raise BadSample("template", "--template none renders no conversation; name a template")
-        form = model.chat
+        renderer = model.chat
         if settings.system is not None and turns[0].role != "system":
             turns = [Turn("system", [Text(settings.system)]), *turns]
-    return form, [arranged(turn, form.position, form.trim) for turn in turns]
+    return renderer, [arranged(turn, renderer.position, renderer.trim) for turn in turns]
 
 
-def note_typed(typed: Collection[str], tokenizer: Tokenizer, notes: set[str]) -> None:
-    """Name the control tokens that were kept as text, with the flag for those that can be live."""
-    if fixed := sorted(token for token in typed if token not in tokenizer.allowable):
-        notes.add(f"control token in the text, kept as text: {' '.join(fixed[:_MOST_NAMED])}")
-    if free := sorted(token for token in typed if token in tokenizer.allowable):
-        flags = " ".join(f"--allow-token {shlex.quote(token)}" for token in free[:_MOST_NAMED])
-        more = " and so on" * (len(free) > _MOST_NAMED)
-        notes.add(f"control token in the text, kept as text; if it is meant, add {flags}{more}")
+MAX_CHARACTERS = 2_000_000
+"""Tokenising takes about 200 bytes of memory a character."""
+
+
+def require_encodable(turns: Sequence[Turn], tools: Tools, model: Model, notes: set[str]) -> None:
+    texts = [(t, part) for t in turns for part in t.content if isinstance(part, Text)]
+    if any(part.alternatives for _, part in texts):
+        notes.add("several captions, of which the first is used")
+    if not any(is_answer(turn) and part.text.strip() for turn, part in texts) and not any(
+        is_answer(turn) and (turn.tool_calls or turn.reasoning_content or _says_where(turn, model))
+        for turn in turns
+    ):
+        raise BadSample("no_target", "there is no answer to train on; add an assistant turn")
+    if len(turns) > 1 and any(turn.role == "document" for turn in turns):
+        raise BadSample("bad_record", "a document stands among other turns; give it its own record")
+    # Templates spell these as they like, so a control token in them could not be kept as text.
+    fields = [tools, *(field for t in turns for field in (t.tool_calls, t.name, t.tool_call_id))]
+    markup = json.dumps(fields, ensure_ascii=False) if any(fields) else ""
+    characters = len(markup) + sum(len(part.text) for _, part in texts)
+    characters += sum(len(turn.reasoning_content or "") for turn in turns)
+    if characters > MAX_CHARACTERS:
+        raise BadSample(
+            "too_large", f"{characters:,} characters exceed {MAX_CHARACTERS:,}; split the record"
+        )
+    for control in model.tokenizer.controls.values() if markup else ():
+        if control in markup and control not in model.tokenizer.allowed:
+            raise BadSample(
+                "template", f"a tool's definition or call, or a name, holds {control}; remove it"
+            )
+
+
+def _says_where(turn: Turn, model: Model) -> bool:
+    return bool(model.boxes) and any(isinstance(part, Box | Points) for part in turn.content)
+
+
+def _with_first_images(sample: Sample, most: int, notes: set[str]) -> Sample:
+    """A conversation stays as it is, since its questions are about its images."""
+    if [turn.role for turn in sample.messages] != ["document"]:
+        return sample
+    (page,) = sample.messages
+    dropped = [i for i, part in enumerate(page.content) if isinstance(part, Image)][most:]
+    if not dropped:
+        return sample
+    if any(isinstance(part, Box | Points) for part in page.content):
+        raise BadSample(
+            "bad_record", "its boxes or points count images that --page-images drops; raise it"
+        )
+    notes.add(f"images after a document's first {most}, dropped" if most else "images, dropped")
+    parts, gone = list[Part](), set(dropped)
+    for place, part in enumerate(page.content):
+        if place in gone:
+            continue
+        # The image stood in place of the space between two sentences.
+        if place - 1 in gone and parts and _touch(parts[-1], part):
+            parts.append(Text(" "))
+        parts.append(part)
+    return replace(sample, messages=[replace(page, content=parts)])
+
+
+def _touch(before: Part, after: Part) -> bool:
+    if not (isinstance(before, Text) and isinstance(after, Text)):
+        return False
+    return bool(before.text[-1:].strip() and after.text[:1].strip())

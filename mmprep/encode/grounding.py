@@ -9,18 +9,18 @@ from itertools import groupby
 from msgspec.structs import replace
 
 from mmprep.chat.boxes import BoxFormat, ScaledBox
-from mmprep.chat.segments import kind_of
 from mmprep.chat.targets import is_answer
-from mmprep.encode.media import MediaEncoder
+from mmprep.encode.media import SampleMedia, pictures_in
 from mmprep.errors import BadSample
 from mmprep.format.compact import Steps
-from mmprep.format.layouts import Tiles
+from mmprep.format.layouts import Layout
 from mmprep.format.meta import Mark
-from mmprep.media.image import UPRIGHT
+from mmprep.media.orientation import UPRIGHT
 from mmprep.media.source import name_of
-from mmprep.models.model import Context, EncodedMedia, Model
+from mmprep.models.model import Model
+from mmprep.models.parts.base import Context, EncodedMedia
 from mmprep.models.parts.coordinates import Coordinates, Projection, projections, upright
-from mmprep.sample import Box, Image, Media, Part, Points, Text, Turn, Video
+from mmprep.sample import Box, Part, Points, Text, Turn
 
 _NUMBER = r"\s*-?\d+(?:\.\d+)?\s*"
 _COORDINATES = re.compile(
@@ -38,29 +38,29 @@ _TURNED = (
 )
 
 
-def with_places_as_text(
+def with_boxes_as_text(
     turns: list[Turn],
     contexts: Mapping[int, Context],
-    encoder: MediaEncoder,
+    media: SampleMedia,
     model: Model,
     notes: set[str],
 ) -> tuple[list[Turn], dict[int, list[Mark]]]:
-    """Also gives the marks, by the `id` of each media part."""
+    """Also gives the marks, by the number of their media."""
     assert model.boxes
     boxes, marks = model.boxes, defaultdict[int, list[Mark]](list)
-    seen = [part for turn in turns for part in turn.content if isinstance(part, Image | Video)]
+    seen = pictures_in(turns)
 
     def places(prompt: Box | Points) -> Iterator[ScaledBox]:
-        media = seen[prompt.of]
-        item, name = encoder.encode(media, context := contexts[id(media)]), name_of(media)
+        number, context = seen[prompt.of], contexts[seen[prompt.of]]
+        item, name = media.encode(number, context), name_of(media.media[number])
         _require_writable(prompt, boxes, name)
-        told, shown = _views(media, item, model)
+        told, shown = _projections(item, model.media[media.kind(number)].layout, name, model)
         size = item.facts["source_size"]
         for place in upright(prompt, size, context.turn(item.orientation), name):
             inside = tuple(min(max(v, 0), size[1 - i % 2]) for i, v in enumerate(place))
             shares = _kept(told.shares(inside), name, notes)
             yield ScaledBox(shares, told.size, prompt.label)
-            marks[id(media)].append(Mark(_clipped(shown.shares(inside), 6), prompt.label))
+            marks[number].append(Mark(_clipped(shown.shares(inside), 6), prompt.label))
 
     def written(turn: Turn) -> list[Part]:
         """Joined to the text beside them, since some templates put a separator between parts."""
@@ -102,17 +102,16 @@ def _canvases(item: EncodedMedia) -> list[Steps] | None:
     return None
 
 
-def _views(media: Media, item: EncodedMedia, model: Model) -> tuple[Projection, Projection]:
+def _projections(
+    item: EncodedMedia, layout: Layout, name: str, model: Model
+) -> tuple[Projection, Projection]:
     if not (canvases := _canvases(item)):
         raise BadSample(
             "unsupported_media",
-            f"{model.info.family} does not say how it resizes {name_of(media)}, so a box cannot "
+            f"{model.info.family} does not say how it resizes {name}, so a box cannot "
             "follow; write the coordinates into the text",
         )
-    layout, grid = model.media[kind_of(media, model.media)].layout, item.facts.get("grid")
-    tiled = None
-    if isinstance(layout, Tiles) and grid:
-        tiled = grid[0] * layout.size, grid[1] * layout.size
+    tiled = layout.tiled_size(grid) if (grid := item.facts.get("grid")) else None
     return projections(item.facts["source_size"], canvases, tiled)
 
 
@@ -138,20 +137,22 @@ def _kept(shares: Coordinates, name: str, notes: set[str]) -> Coordinates:
 
 def note_doubts(
     turns: Sequence[Turn],
-    items: Sequence[tuple[EncodedMedia, Context]],
+    items: Sequence[EncodedMedia],
+    contexts: Sequence[Context],
     model: Model,
     notes: set[str],
 ) -> None:
     """Coordinates that may not mean what the record's author meant. `turns` are the record's."""
     if model.settings.box_grid is None and any(
-        context.prompts and item.orientation != UPRIGHT for item, context in items
+        context.prompts and item.orientation != UPRIGHT
+        for item, context in zip(items, contexts, strict=True)
     ):
         notes.add(_TURNED)
     answers = [turn for turn in turns if is_answer(turn)]
     texts = [part.text for turn in answers for part in turn.content if isinstance(part, Text)]
     texts += [turn.reasoning_content for turn in answers if turn.reasoning_content]
     texts += [json.dumps(turn.tool_calls) for turn in answers if turn.tool_calls]
-    if any(map(_COORDINATES.search, texts)) and any(_is_resized(item) for item, _ in items):
+    if any(map(_COORDINATES.search, texts)) and any(map(_is_resized, items)):
         notes.add(_UNDECLARED)
 
 

@@ -1,52 +1,61 @@
-"""Encoding a sample's media items, each with what it needs to know of the others."""
+"""A sample's media: numbered once, then encoded with what each needs to know of the others."""
 
-import posixpath
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import count
+from typing import Any
 
-from mmprep.chat.segments import kind_of
-from mmprep.encode.checks import parts_for, require_supported
-from mmprep.encode.compact import Stored, held, smallest
-from mmprep.encode.record import with_parts
-from mmprep.errors import BadSample
-from mmprep.format.manifest import digest
-from mmprep.models.model import Context, EncodedMedia, Model
-from mmprep.sample import Box, Image, Media, Points, Sample, Text, Turn, Video
+from numpy.typing import NDArray
+
+from mmprep.chat.segments import MediaSlot, kind_of
+from mmprep.errors import BadSample, SettingsError
+from mmprep.format.meta import MediaItem
+from mmprep.media.source import name_of, reference_of
+from mmprep.models.model import Model
+from mmprep.models.overrides import checked_budgets, count_budgets, record_budgets, wrong_budget
+from mmprep.models.parts.base import Context, EncodedMedia, MediaPart
+from mmprep.sample import Box, Image, Media, Part, Points, Sample, Text, Turn
 
 MAX_SAMPLE_BYTES = 4 << 30
 """Of all the stored media of one sample."""
 
 
-def with_stills_as_videos(sample: Sample, frames: int) -> Sample:
-    from mmprep.media.video import image_as_video  # Text needs no video decoder.
-
-    return with_parts(
-        sample, lambda part: image_as_video(part, frames) if isinstance(part, Image) else part
-    )
-
-
-class MediaEncoder:
-    """For one sample. What both documents of a pair show is decoded once."""
+class SampleMedia:
+    """What both documents of a pair show is decoded once."""
 
     def __init__(
         self, sample: Sample, model: Model, seed: int, notes: set[str], compact: bool
     ) -> None:
+        self.media: list[Media] = list(sample.media())
+        for media in self.media:
+            _require_supported(media, model, notes)
+        self._model, self._notes, self._parts = model, notes, _parts_for(sample, model, notes)
         self._compact = compact
-        for media in sample.media():
-            require_supported(media, model, notes)
-        self._model, self._notes, self._parts = model, notes, parts_for(sample, model, notes)
         # Without the source's path, so that moving the data does not change the draws.
         self._seed = f"{seed} {sample.record} {sample.id}"
-        self._done: dict[tuple[object, ...], EncodedMedia] = {}
+        self._done: dict[tuple[int, int, int, str], EncodedMedia] = {}
         self._held: dict[int, Media] = {}
         self._bytes = 0
 
+    def numbered(self, sample: Sample) -> Sample:
+        """With a `MediaSlot` in place of each of its media."""
+        numbers = count()
+
+        def slot(part: Part) -> Any:
+            if not isinstance(part, Media):
+                return part
+            return MediaSlot(purpose=part.purpose, number=next(numbers), media_kind=part.kind)
+
+        return sample.with_parts(slot) if self.media else sample
+
+    def kind(self, number: int) -> str:
+        return kind_of(self.media[number], self._parts)
+
     def contexts(self, turns: Sequence[Turn]) -> dict[int, Context]:
-        """By the `id` of each media part of one document."""
-        parts = [part for turn in turns for part in turn.content]
-        media = [part for part in parts if isinstance(part, Media)]
-        if not media and all(isinstance(part, Text) for part in parts):
+        """For the media of one numbered document, by their numbers."""
+        parts = [part for turn in turns for part in turn.content if not isinstance(part, Text)]
+        if not parts:
             return {}
-        seen = [part for part in media if isinstance(part, Image | Video)]
+        seen = pictures_in(turns)
         prompts = [part for part in parts if isinstance(part, Box | Points)]
         for prompt in prompts:
             if not 0 <= prompt.of < len(seen):
@@ -62,27 +71,24 @@ class MediaEncoder:
                     "its own to write them; choose one with --box-format, or store them for "
                     "segmentation with --points",
                 )
-        images = sum(isinstance(part, Image) for part in seen)
+        images = sum(isinstance(self.media[number], Image) for number in seen)
         return {
-            id(part): Context(
+            slot.number: Context(
                 images,
                 len(seen) - images,
-                f"{self._seed} {number}",
-                [prompt for prompt in prompts if seen[prompt.of] is part],
+                f"{self._seed} {place}",
+                [prompt for prompt in prompts if seen[prompt.of] == slot.number],
                 self._model.settings.video_decoder,
                 self._notes,
                 self._model.settings.box_grid == "stored",
             )
-            for number, part in enumerate(media)
+            for place, slot in enumerate(slots_in(parts))
         }
 
-    def encode(self, media: Media, context: Context) -> EncodedMedia:
-        key = id(media), context.images, context.videos, *map(id, context.prompts)
+    def encode(self, number: int, context: Context) -> EncodedMedia:
+        key = number, context.images, context.videos, repr(context.prompts)
         if key not in self._done:
-            if self._compact and id(media) not in self._held:
-                self._held[id(media)] = held(media)
-            source = self._held.get(id(media), media)
-            encoded = self._parts[kind_of(media, self._parts)].encode(source, context)
+            encoded = self._parts[self.kind(number)].encode(self._source(number), context)
             self._done[key] = encoded
             self._bytes += sum(tensor.nbytes for tensor in encoded.tensors.values())
             if self._bytes > MAX_SAMPLE_BYTES:
@@ -93,16 +99,77 @@ class MediaEncoder:
                 )
         return self._done[key]
 
-    def stored(self, media: Media, encoded: EncodedMedia) -> Stored:
-        if not (self._compact and encoded.plan and encoded.repeatable):
-            return Stored(encoded.tensors)
-        frames, decoder = encoded.facts.get("frame_indices"), self._model.settings.video_decoder
-        return smallest(self._held[id(media)], encoded.tensors, encoded.plan, frames, decoder)
+    def stored(
+        self, number: int, encoded: EncodedMedia, **place: Any
+    ) -> tuple[MediaItem, dict[str, NDArray[Any]]]:
+        """Its entry of `meta.json`, with the fields of `place`, and the tensors to write."""
+        tensors, recipe = encoded.tensors, None
+        if self._compact and encoded.plan and encoded.repeatable:
+            from mmprep.media.compact import compacted  # Text needs no decoder.
+
+            frames, decoder = encoded.facts.get("frame_indices"), self._model.settings.video_decoder
+            tensors, recipe = compacted(
+                self._source(number), tensors, encoded.plan, frames, decoder
+            )
+        kind, ref = self.kind(number), reference_of(self.media[number])
+        item = MediaItem.unwritten(kind, ref, recipe, cost=encoded.cost, **place, **encoded.facts)
+        return item, tensors
+
+    def _source(self, number: int) -> Media:
+        if self._compact and number not in self._held:
+            from mmprep.media.compact import held
+
+            self._held[number] = held(self.media[number])
+        return self._held.get(number, self.media[number])
 
 
-def reference(media: Media) -> str:
-    """Equal for all uses of the same bytes, whichever clip of them they show."""
-    if isinstance(media, Video) and media.frames:
-        frames = list(dict.fromkeys(map(reference, media.frames)))
-        return frames[0] if len(frames) == 1 else digest(frames)
-    return media.digest or digest([posixpath.normpath(media.path), media.offset])
+def slots_in(parts: Iterable[object]) -> list[MediaSlot]:
+    return [part for part in parts if isinstance(part, MediaSlot)]
+
+
+def pictures_in(turns: Sequence[Turn]) -> list[int]:
+    """The numbers of a document's images and videos, which its boxes and points count."""
+    slots = slots_in(part for turn in turns for part in turn.content)
+    return [slot.number for slot in slots if slot.kind in ("image", "video")]
+
+
+def _require_supported(media: Media, model: Model, notes: set[str]) -> None:
+    kind = kind_of(media, model.media)
+    if media.purpose not in (None, "speech") or kind == "tensor":
+        raise BadSample(
+            "unsupported_media",
+            f"{name_of(media)} is a {media.purpose or kind} for generating media, which the "
+            f"language model {model.info.name} cannot take; remove it, or add --generate",
+        )
+    if kind not in model.media:
+        raise BadSample(
+            "unsupported_media",
+            f"{name_of(media)} is {kind}, but for {model.info.name} mmprep encodes only "
+            f"{', '.join(['text', *model.media])}; use another model or remove the record",
+        )
+    if media.purpose and kind != "speech":
+        notes.add("speech, encoded as any other sound")
+
+
+def _parts_for(sample: Sample, model: Model, notes: set[str]) -> Mapping[str, MediaPart]:
+    """The model's parts for this sample's media, within any budgets among its extra fields."""
+    if not (given := sample.extra and record_budgets(sample)):
+        return model.media
+    kinds = {kind_of(media, model.media) for media in sample.media()}
+    parts = {kind: part for kind, part in model.media.items() if kind in kinds}
+    honoured = {name for part in parts.values() for name in part.budgets}
+    if "frame_sampling" in honoured & given.keys():
+        honoured |= {"fps", "min_frames"}
+    try:
+        budgets = checked_budgets(given, honoured)
+        parts = {kind: part.within(budgets) for kind, part in parts.items()}
+    except SettingsError as error:
+        raise wrong_budget(error) from None
+    if any(part.layout != model.media[kind].layout for kind, part in parts.items()):
+        raise BadSample(
+            "bad_record",
+            f"{model.info.name} needs as many frames of every video; remove the record's budget",
+        )
+    honoured = {name for part in parts.values() for name in part.budgets}
+    count_budgets(given if parts else (), honoured, notes)
+    return parts

@@ -12,10 +12,10 @@ from msgspec import structs
 
 from mmprep import storage
 from mmprep.encode.plan import EncodePart, plan_encoding
-from mmprep.encode.sample import EncodedDocument, encode_sample
+from mmprep.encode.sample import encode_sample
 from mmprep.encode.settings import EncodeSettings
 from mmprep.errors import BadSample, SettingsError
-from mmprep.format.encoded import IndexRow, dump_index, index_name
+from mmprep.format.encoded import EncodedDocument, IndexRow, dump_index, index_name
 from mmprep.format.manifest import (
     EncodeManifest,
     IngestManifest,
@@ -24,7 +24,7 @@ from mmprep.format.manifest import (
     read_manifest,
     require_whole,
 )
-from mmprep.format.records import end_tar, write_head, write_members
+from mmprep.format.records import end_tar
 from mmprep.format.samples import read_media_counts, read_samples
 from mmprep.jobs.output import PartOutput
 from mmprep.jobs.stage import Stage, StagePlan
@@ -137,7 +137,7 @@ class EncodeStage(Stage[EncodePart, EncodeManifest]):
         with out.open(name) as tar:
             for sample in _read_ahead(read_samples(part.path, part.rows)):
                 for document in out.attempt(sample, self._encode) or ():
-                    index.append(_write(tar, f"{part.number:06d}-{len(index):06d}", document))
+                    index.append(document.write(tar, f"{part.number:06d}-{len(index):06d}"))
             end_tar(tar)
         if index:
             out.list_part(name, tar, len(index))
@@ -155,7 +155,8 @@ class EncodeStage(Stage[EncodePart, EncodeManifest]):
         return encode_sample(sample, self.encoder, notes, self.settings.seed, compact)
 
     def finish(self, plan: StagePlan[EncodePart], **common: Any) -> EncodeManifest:
-        return EncodeManifest(**common, model=self.encoder.info)
+        info = self.encoder.info
+        return EncodeManifest(**common, requires=info.requires(), model=info)
 
 
 def _read_ahead(samples: Iterable[Sample]) -> Iterator[Sample]:
@@ -170,26 +171,3 @@ def _read_ahead(samples: Iterable[Sample]) -> Iterator[Sample]:
         if len(waiting) > _AHEAD:
             yield waiting.popleft()
     yield from waiting
-
-
-def _write(tar: storage.Writer, key: str, encoded: EncodedDocument) -> IndexRow:
-    offset, document, media = tar.size, encoded.meta.documents[0], encoded.meta.media
-    write_head(tar, key, encoded.meta, encoded.tokens)
-    head_size = tar.size - offset
-    write_members(tar, key, encoded.tensors)
-    return IndexRow(
-        document.id,
-        document.source,
-        document.record,
-        key=key,
-        group=document.group,
-        length=encoded.length,
-        targets=encoded.targets,
-        media_items=len(media),
-        media_cost=sum(item.cost for item in media),
-        vision_patches=sum(item.cost for item in media if item.kind in ("image", "video")),
-        media_refs=[item.ref for item in media],
-        offset=offset,
-        head_size=head_size,
-        size=tar.size - offset,
-    )

@@ -11,12 +11,12 @@ import transformers
 from PIL import Image as Pillow
 
 from mmprep import storage
-from mmprep.chat.tokenizer import first_difference
 from mmprep.encode.sample import encode_sample
 from mmprep.errors import BadSample, SettingsError
 from mmprep.export.processor import configure
 from mmprep.export.settings import encoded_with
-from mmprep.format.layouts import ModelInfo
+from mmprep.format.meta import first_difference
+from mmprep.format.model import ModelInfo
 from mmprep.media.source import HeldImage
 from mmprep.models.load import load_with_checkpoint
 from mmprep.models.model import Model
@@ -28,6 +28,7 @@ _MUST_HOLD = {
     "added_tokens": "added tokens",
     "template": "chat template",
     "media": "tensor layout",
+    "token_arrays": "per-token arrays",
     "processor": "media settings",
 }
 _OLDER_FILES = {

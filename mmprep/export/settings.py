@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any
 
 from mmprep.errors import SettingsError
-from mmprep.format.layouts import ModelInfo
 from mmprep.format.manifest import (
     EncodeManifest,
     PackManifest,
@@ -12,6 +11,7 @@ from mmprep.format.manifest import (
     read_any_manifest,
     read_manifest,
 )
+from mmprep.format.model import ModelInfo
 from mmprep.models.budgets import Budgets
 from mmprep.models.settings import ModelSettings
 from mmprep.settings import flag, suggest

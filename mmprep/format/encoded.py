@@ -1,14 +1,20 @@
 """An encoded folder: tar parts, each with a Parquet index of lengths, costs and byte ranges."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
 
+import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from mmprep import storage
-from mmprep.format.manifest import File
+from mmprep.format.manifest import File, digest
+from mmprep.format.meta import IGNORE, Document, MediaItem, Meta, TurnSpans, vision_patches
+from mmprep.format.records import ArrayMember, media_file, token_members, write_head, write_members
 from mmprep.format.tables import dump_table, read_table
-from mmprep.sample import Origin
+from mmprep.sample import Origin, Sample
 
 
 class IndexRow(Origin):
@@ -46,6 +52,63 @@ _SCHEMA = pa.schema(
         "size": pa.int64(),
     }
 )
+
+
+@dataclass(frozen=True)
+class EncodedDocument:
+    """One record of an encoded part, while it is still in memory."""
+
+    meta: Meta
+    tokens: list[ArrayMember]
+    tensors: list[ArrayMember]
+    length: int
+    targets: int
+
+    @classmethod
+    def of(
+        cls,
+        sample: Sample,
+        role: str | None,
+        turns: list[TurnSpans],
+        arrays: Mapping[str, NDArray[Any]],
+        media: Sequence[tuple[MediaItem, Mapping[str, NDArray[Any]]]],
+    ) -> Self:
+        """`media` are the items with their tensors, which become their `members` here."""
+        tokens, tensors = token_members(arrays), []
+        for number, (item, stored) in enumerate(media):
+            for name, values in stored.items():
+                tensors.append(ArrayMember.of(media_file(number, name), values))
+                item.members[name] = tensors[-1].member
+        group = digest([sample.source, sample.record]) if role else None
+        document = Document(
+            sample.id, sample.source, sample.record, group, role, sample.extra, turns
+        )
+        members = {name: array.member for name, array in tokens.items()}
+        meta = Meta([document], [item for item, _ in media], members)
+        targets = int(np.count_nonzero(arrays["labels"] != IGNORE))
+        return cls(meta, list(tokens.values()), tensors, len(arrays["input_ids"]), targets)
+
+    def write(self, tar: storage.Writer, key: str) -> IndexRow:
+        offset, document, media = tar.size, self.meta.documents[0], self.meta.media
+        write_head(tar, key, self.meta, self.tokens)
+        head_size = tar.size - offset
+        write_members(tar, key, self.tensors)
+        return IndexRow(
+            document.id,
+            document.source,
+            document.record,
+            key=key,
+            group=document.group,
+            length=self.length,
+            targets=self.targets,
+            media_items=len(media),
+            media_cost=sum(item.cost for item in media),
+            vision_patches=vision_patches(media),
+            media_refs=[item.ref for item in media],
+            offset=offset,
+            head_size=head_size,
+            size=tar.size - offset,
+        )
 
 
 def is_nameless(source: str) -> bool:

@@ -9,13 +9,13 @@ from msgspec import Struct, field
 
 from mmprep import storage
 from mmprep.errors import RunError, SettingsError
-from mmprep.format.layouts import ModelInfo
+from mmprep.format.model import LAYOUT, TOKEN_ARRAYS, ModelInfo
 
 FORMAT = 1
 MANIFEST = "manifest.json"
 _ASKED_SINGLY = 4
-FEATURES: frozenset[str] = frozenset()
-"""The entries of a manifest's `requires` list that this release can honour."""
+FEATURES = frozenset([TOKEN_ARRAYS])
+"""The entries of a manifest's `requires` list that this release can honour, besides layouts."""
 
 
 class NotFinished(SettingsError):
@@ -175,13 +175,15 @@ def read_any_manifest(folder: str) -> Manifest:
     data = storage.read(path)
     try:
         header = msgspec.json.decode(data, type=_FormatHeader)
-        unknown = sorted(set(header.requires) - FEATURES)
+        unknown = sorted({n for n in header.requires if not n.startswith(LAYOUT)} - FEATURES)
         if header.format > FORMAT or unknown:
             needs = ", ".join(unknown) or f"format {header.format}"
-            raise SettingsError(f"{folder} needs {needs}, unknown to this release; upgrade mmprep")
+            raise SettingsError(f"it needs {needs}, unknown to this release; upgrade mmprep")
         manifest: Manifest = msgspec.json.decode(
             data, type=IngestManifest | EncodeManifest | PackManifest
         )
+    except SettingsError as error:
+        raise SettingsError(f"{folder} cannot be opened: {error}") from None
     except (msgspec.DecodeError, UnicodeError) as error:
         raise NotFinished(
             f"{path} is damaged or not mmprep's ({error}); restore it, or use another folder"

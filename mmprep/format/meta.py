@@ -1,10 +1,11 @@
 """`meta.json`, which describes one encoded sample or one pack."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from msgspec import Struct
 
-from mmprep.format.compact import DecodeRecipe, PixelRecipe
+from mmprep.format.compact import ORIGINAL, DecodeRecipe, PixelRecipe
 
 IGNORE = -100
 """The label of a token that is not a target."""
@@ -89,10 +90,27 @@ class MediaItem(Struct, omit_defaults=True):
     recipe: DecodeRecipe | None = None
     """If `encoding` is `original`."""
 
-    def shape(self, name: str) -> tuple[int, ...]:
-        """Of a tensor of pictures, however it is stored."""
+    @classmethod
+    def unwritten(
+        cls, kind: str, ref: str, recipe: DecodeRecipe | None, **fields: Any
+    ) -> "MediaItem":
+        """Without members so far. Unless `fields` say otherwise, it has no tokens."""
+        fields = {"spans": [], "block": (0, 0, 0), "cost": 0, **fields}
+        encoding = ORIGINAL if recipe else DECODED
+        return cls(kind, encoding, ref, members={}, recipe=recipe, **fields)
+
+    def tensor_types(self) -> dict[str, tuple[str, tuple[int, ...]]]:
+        """Types and shapes: of what is stored, and of the pictures that a loader makes of that."""
         made = self.recipe.outputs if isinstance(self.recipe, PixelRecipe) else {}
-        return (made.get(name) or self.members[name]).shape
+        stored = {name: (member.dtype, member.shape) for name, member in self.members.items()}
+        return {name: ("uint8", tensor.shape) for name, tensor in made.items()} | stored
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        return self.tensor_types()[name][1]
+
+
+def vision_patches(media: Iterable[MediaItem]) -> int:
+    return sum(item.cost for item in media if item.kind in ("image", "video"))
 
 
 class Meta(Struct):
@@ -100,3 +118,13 @@ class Meta(Struct):
     media: list[MediaItem]
     members: dict[str, Member]
     """The token arrays."""
+
+
+def first_difference(ours: list[int], theirs: list[int]) -> int:
+    """Of two lists of ids: how many they have in common at the start.
+
+    >>> first_difference([1, 2, 3], [1, 5, 3]), first_difference([1], [1, 2])
+    (1, 1)
+    """
+    pairs = enumerate(zip(ours, theirs, strict=False))
+    return next((n for n, (a, b) in pairs if a != b), min(len(ours), len(theirs)))

@@ -8,9 +8,9 @@ import math
 import struct
 import tarfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import Any
+from typing import Any, Self
 
 import msgspec
 import numpy as np
@@ -151,15 +151,29 @@ def members_of(meta: Meta) -> Iterator[Member]:
 
 @dataclass(frozen=True)
 class Record:
-    """Where a record's members lie among its bytes."""
+    """An encoded document or a pack, and where its members lie."""
 
+    path: str
+    offset: int
     meta: Meta
     offsets: dict[str, int]
     """By member file, from the record's first byte."""
+    tokens: dict[str, NDArray[np.int32]] = field(default_factory=dict)
+    """Its token arrays, if `read` gave it."""
 
     @classmethod
-    def parse(cls, data: memoryview, path: str) -> "Record":
-        """Read a record, or its head alone, and check each member that `data` holds."""
+    def read(cls, path: str, offset: int, size: int | None = None) -> Self:
+        """So many of its bytes are read and checked; by default, those before its media."""
+        data = memoryview(storage.read_range(path, offset, size or read_head_size(path, offset)))
+        record = cls.parse(data, path, offset)
+        for name, member in record.meta.members.items():
+            values = np.frombuffer(data[record.values(member)], "<i4")
+            record.tokens[name] = values.reshape(member.shape)
+        return record
+
+    @classmethod
+    def parse(cls, data: memoryview, path: str, offset: int) -> Self:
+        """From all its bytes or only the first, checking each member that `data` holds."""
         size = _meta_size(data, path)
         if (meta := load_meta(data[BLOCK : BLOCK + size])) is None:
             raise _damaged(path, META)
@@ -170,12 +184,22 @@ class Record:
             if position < len(data) and storage.crc32(held) != member.crc32:
                 raise _damaged(path, member.file)
             position = start + _padded(member.size)
-        return cls(meta, offsets)
+        return cls(path, offset, meta, offsets)
 
     def values(self, member: Member) -> slice:
         """The bytes of a member's array, without its `.npy` header."""
         end = self.offsets[member.file] + member.size
         return slice(end - math.prod(member.shape) * np.dtype(member.dtype).itemsize, end)
+
+    def read_tensor(self, member: Member, index: int | None = None) -> NDArray[Any]:
+        """A media member, or one entry of its first axis."""
+        values, shape = self.values(member), member.shape
+        start, size = self.offset + values.start, values.stop - values.start
+        if index is not None:
+            size, shape = size // shape[0], shape[1:]
+            start += index * size
+        data = storage.read_range(self.path, start, size) if size else b""
+        return np.frombuffer(data, member.dtype).reshape(shape)
 
 
 def _meta_size(data: memoryview, path: str) -> int:
@@ -193,18 +217,8 @@ def read_opening(path: str, offset: int) -> bytearray:
 
 def read_head_size(path: str, offset: int) -> int:
     """A record's bytes before its media."""
-    record = Record.parse(memoryview(read_opening(path, offset)), path)
+    record = Record.parse(memoryview(read_opening(path, offset)), path, offset)
     return max(record.offsets[own.file] + own.size for own in record.meta.members.values())
-
-
-def read_record(path: str, offset: int, size: int) -> tuple[Record, dict[str, NDArray[np.int32]]]:
-    """A record and its token arrays. `size` may stop before the media."""
-    data = memoryview(storage.read_range(path, offset, size))
-    record = Record.parse(data, path)
-    return record, {
-        name: np.frombuffer(data[record.values(member)], "<i4").reshape(member.shape)
-        for name, member in record.meta.members.items()
-    }
 
 
 def _damaged(path: str, file: str) -> RunError:

@@ -2,38 +2,33 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import numpy as np
 
-from mmprep.encode.compact import Stored, smallest
-from mmprep.encode.media import reference
-from mmprep.encode.record import checked, count_budgets, own_budgets, with_source_rate, wrong_budget
-from mmprep.encode.sample import EncodedDocument, document_of
 from mmprep.errors import BadSample, SettingsError
 from mmprep.format import generation as kinds
-from mmprep.format.layouts import ModelInfo
-from mmprep.format.meta import IGNORE, MediaItem, Meta
-from mmprep.format.records import ArrayMember, token_members
+from mmprep.format.encoded import EncodedDocument
+from mmprep.format.meta import IGNORE, MediaItem
+from mmprep.format.model import ModelInfo
 from mmprep.generation.captions import clean_caption
 from mmprep.generation.features import read_features
 from mmprep.generation.pixels import Canvas, references
 from mmprep.generation.tokenizer import CaptionTokenizer
-from mmprep.media.source import name_of
+from mmprep.media.compact import Tensors, compacted
+from mmprep.media.source import name_of, reference_of
 from mmprep.media.video.sampling import with_rate
+from mmprep.models.overrides import (
+    checked_budgets,
+    count_budgets,
+    record_budgets,
+    with_source_rate,
+    wrong_budget,
+)
 from mmprep.sample import Image, Media, Part, Sample, Tensor, Text, Turn, Video
 from mmprep.settings import Inapplicable
 
 MAX_CHARACTERS = 100_000
 """Of all of a record's captions."""
-
-
-@dataclass(frozen=True)
-class _Entry:
-    kind: str
-    stored: Stored
-    ref: str = ""
-    facts: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -58,14 +53,14 @@ class GenerationEncoder:
     def _canvas(self, sample: Sample, notes: set[str]) -> Canvas:
         """Within the record's own budgets."""
         shown = {media.kind for media in sample.media()} & {"image", "video"}
-        if not (shown and (given := own_budgets(sample))):
+        if not (shown and (given := record_budgets(sample))):
             return self.canvas
         honoured = [
             name for name in self.canvas.budgets if "video" in shown or name == "max_pixels"
         ]
         count_budgets(given, honoured, notes)
         try:
-            return self.canvas.within(checked(given, honoured))
+            return self.canvas.within(checked_budgets(given, honoured))
         except SettingsError as error:
             raise wrong_budget(error) from None
 
@@ -77,27 +72,26 @@ class GenerationEncoder:
         if len(texts) > 1 or not parts:
             raise BadSample("bad_record", "a generator takes one caption; join or add the texts")
         captions = self._cleaned(texts[0], notes) if texts else []
-        entries, rate = self._media(media, bool(captions), notes, compact)
-        if not captions and not any(entry.kind == kinds.FEATURES for entry in entries):
+        items, rate = self._media(media, bool(captions), notes, compact)
+        if not captions and not any(item.kind == kinds.FEATURES for item, _ in items):
             captions = [""]
             notes.add("no caption, so the prompt is empty")
         if self.fps_in_caption and rate:
             captions = [with_rate(caption, rate) for caption in captions]
-        # A document needs tokens. These are the first candidate's, and none is a target.
+        arrays: Tensors = {}
+        for number, tokenizer in enumerate(self.tokenizers if captions else ()):
+            arrays[f"ids-{number}"], arrays[f"lengths-{number}"] = tokenizer.encode(captions, notes)
+        if arrays:
+            items.insert(0, (MediaItem.unwritten(kinds.CAPTIONS, "", None), arrays))
+        return EncodedDocument.of(sample, role, [], self._token_arrays(arrays), items)
+
+    def _token_arrays(self, captions: Tensors) -> Tensors:
+        """Every record of the format has ids and labels. No loader reads these: they are the first
+        caption's, so that `pack` and `inspect` can tell its length, and none is a target."""
         ids = np.array([self.info.pad_id])
         if captions:
-            arrays = {}
-            for number, tokenizer in enumerate(self.tokenizers):
-                arrays[f"ids-{number}"], arrays[f"lengths-{number}"] = tokenizer.encode(
-                    captions, notes
-                )
-            entries.insert(0, _Entry(kinds.CAPTIONS, Stored(arrays)))
-            ids = arrays["ids-0"][0, : max(1, arrays["lengths-0"][0])]
-        tokens = token_members({"input_ids": ids, "labels": np.full(len(ids), IGNORE)})
-        items, tensors = _items(entries)
-        members = {name: fresh.member for name, fresh in tokens.items()}
-        meta = Meta([document_of(sample, role, [])], items, members)
-        return EncodedDocument(meta, list(tokens.values()), tensors, len(ids), 0)
+            ids = captions["ids-0"][0, : max(1, captions["lengths-0"][0])]
+        return {"input_ids": ids, "labels": np.full(len(ids), IGNORE)}
 
     def _cleaned(self, text: Text, notes: set[str]) -> list[str]:
         candidates = [text.text, *text.alternatives]
@@ -113,27 +107,28 @@ class GenerationEncoder:
 
     def _media(
         self, media: Sequence[Part], captioned: bool, notes: set[str], compact: bool
-    ) -> tuple[list[_Entry], float | None]:
+    ) -> tuple[list[tuple[MediaItem, Tensors]], float | None]:
         """Also gives the rate of the frames."""
         if len(media) == 1 and isinstance(only := media[0], Tensor):
             features = read_features(only, captioned, notes)
-            return [_Entry(kinds.FEATURES, Stored(features), reference(only))], None
+            return [(MediaItem.unwritten(kinds.FEATURES, reference_of(only), None), features)], None
         aligned_media, pictures = self._sorted(media)
         if not aligned_media:
             return [], None
         aligned = self.canvas.align(aligned_media, notes)
-        entries = []
-        for kind, item in aligned_media.items():
-            stored = Stored({"pixels": aligned.pixels[kind]})
+        items = []
+        for kind, source in aligned_media.items():
+            tensors, recipe, facts = {"pixels": aligned.pixels[kind]}, None, aligned.facts[kind]
             if compact and (steps := aligned.steps.get(kind)):
-                frames = aligned.facts[kind]["frame_indices"]
-                stored = smallest(
-                    item, stored.tensors, {"pixels": [steps]}, frames, self.canvas.decoder
-                )
-            entries.append(_Entry(kind, stored, reference(item), aligned.facts[kind]))
+                plan, frames = {"pixels": [steps]}, facts["frame_indices"]
+                tensors, recipe = compacted(source, tensors, plan, frames, self.canvas.decoder)
+            items.append(
+                (MediaItem.unwritten(kind, reference_of(source), recipe, **facts), tensors)
+            )
         for image, pixels in zip(pictures, references(pictures, aligned.size), strict=True):
-            entries.append(_Entry(kinds.REFERENCE, Stored({"pixels": pixels}), reference(image)))
-        return entries, aligned.rate
+            item = MediaItem.unwritten(kinds.REFERENCE, reference_of(image), None)
+            items.append((item, {"pixels": pixels}))
+        return items, aligned.rate
 
     def _sorted(self, media: Sequence[Part]) -> tuple[dict[str, Image | Video], list[Image]]:
         """The target, source and mask by kind, and the references."""
@@ -173,14 +168,3 @@ def _parts(turns: Sequence[Turn]) -> list[Part]:
 
 def _unsupported(message: str) -> BadSample:
     return BadSample("unsupported_media", message)
-
-
-def _items(entries: Sequence[_Entry]) -> tuple[list[MediaItem], list[ArrayMember]]:
-    items, tensors = [], list[ArrayMember]()
-    for number, entry in enumerate(entries):
-        own, encoding = entry.stored.members(number), entry.stored.encoding
-        tensors += own.values()
-        members = {name: fresh.member for name, fresh in own.items()}
-        facts = {"recipe": entry.stored.recipe, **entry.facts}
-        items.append(MediaItem(entry.kind, encoding, entry.ref, [], (0, 0, 0), 0, members, **facts))
-    return items, tensors

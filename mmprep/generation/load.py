@@ -7,8 +7,8 @@ import transformers
 
 from mmprep.errors import SettingsError
 from mmprep.format.generation import GenerationInfo, TextEncoder
-from mmprep.format.layouts import ModelInfo
 from mmprep.format.manifest import digest
+from mmprep.format.model import ModelInfo
 from mmprep.generation.captions import STEPS
 from mmprep.generation.encoder import GenerationEncoder
 from mmprep.generation.pixels import Canvas

@@ -15,7 +15,7 @@ from mmprep.generation import latents
 from mmprep.media import faults
 from mmprep.media.geometry import Size
 from mmprep.media.image import read_image
-from mmprep.media.resize import Pixels, canvas, centred, size_of
+from mmprep.media.resize import Pixels, canvas, centred, render, size_of
 from mmprep.media.source import name_of
 from mmprep.media.video import Clip, read_frames
 from mmprep.media.video.sampling import target_rate
@@ -135,10 +135,8 @@ class Canvas:
             return indices
 
         def collect(frames: Iterator[Pixels], count: int) -> Pixels:
-            pixels = np.empty((count, *size, 3), np.uint8)
-            for number, frame in enumerate(frames):
-                pixels[number] = canvas(frame, _crop(size_of(frame), size))
-            return pixels
+            shapes = {"pixels": (count, *size, 3)}
+            return render(frames, shapes, lambda frame: {"pixels": [_crop(frame, size)]})["pixels"]
 
         return read_frames(video, choose, collect, self.decoder)
 

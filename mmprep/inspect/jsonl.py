@@ -14,7 +14,7 @@ from mmprep.format.manifest import (
     PackManifest,
     require_whole,
 )
-from mmprep.format.records import Record, read_record
+from mmprep.format.records import Record
 from mmprep.format.samples import read_samples
 from mmprep.format.shards import pack_key, pack_range
 
@@ -44,5 +44,5 @@ def records(folder: str, manifest: Manifest) -> Iterator[dict[str, Any]]:
 
 
 def _read(path: str, offset: int, size: int) -> tuple[Record, dict[str, Any]]:
-    record, tokens = read_record(path, offset, size)
-    return record, {name: array.tolist() for name, array in tokens.items()}
+    record = Record.read(path, offset, size)
+    return record, {name: array.tolist() for name, array in record.tokens.items()}

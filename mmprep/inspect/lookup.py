@@ -1,10 +1,10 @@
 """Single encoded samples and packs, read without their media."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import groupby, islice
-from typing import Any, Self
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -15,8 +15,8 @@ from mmprep import storage
 from mmprep.errors import SettingsError
 from mmprep.format.encoded import read_index
 from mmprep.format.manifest import EncodeManifest, File, IngestManifest, Manifest, PackManifest
-from mmprep.format.meta import IGNORE, MediaItem, Member, Meta
-from mmprep.format.records import Record, read_head_size, read_opening, read_record
+from mmprep.format.meta import IGNORE, MediaItem
+from mmprep.format.records import Record, read_opening
 from mmprep.format.samples import read_samples
 from mmprep.format.shards import offsets_name, pack_range, read_offsets
 from mmprep.format.tables import read_table
@@ -27,24 +27,11 @@ TEXT, MEDIA, TARGET, PADDING = range(4)
 
 
 @dataclass(frozen=True)
-class InspectedPack:
+class InspectedPack(Record):
     """A pack, or an encoded sample as a pack of one."""
 
-    path: str
-    offset: int
-    record: Record
-    tokens: dict[str, NDArray[np.int32]]
     name: str = ""
     """For a pack, where it lies."""
-
-    @classmethod
-    def read(cls, path: str, offset: int, head_size: int = 0, name: str = "") -> Self:
-        head_size = head_size or read_head_size(path, offset)
-        return cls(path, offset, *read_record(path, offset, head_size), name)
-
-    @property
-    def meta(self) -> Meta:
-        return self.record.meta
 
     @cached_property
     def lengths(self) -> list[int]:
@@ -74,16 +61,6 @@ class InspectedPack:
     def media_of(self, document: int) -> list[MediaItem]:
         return [item for item in self.meta.media if item.block[0] == document]
 
-    def tensor(self, member: Member, index: int | None = None) -> NDArray[Any]:
-        """A media member, or one entry of its first axis."""
-        values, shape = self.record.values(member), member.shape
-        start, size = self.offset + values.start, values.stop - values.start
-        if index is not None:
-            size, shape = size // shape[0], shape[1:]
-            start += index * size
-        data = storage.read_range(self.path, start, size) if size else b""
-        return np.frombuffer(data, member.dtype).reshape(shape)
-
 
 def _shards(manifest: PackManifest) -> Iterator[tuple[int, File]]:
     """Each with the number of its first pack. Held-out packs count on from the last other one."""
@@ -99,7 +76,7 @@ def read_pack(folder: str, manifest: PackManifest, number: int) -> InspectedPack
         if first <= number < (total := first + (shard.count or 0)):
             path = storage.join(folder, shard.name)
             offset, _ = pack_range(path, number - first)
-            return InspectedPack.read(path, offset, name=f"pack {number} in {shard.name}")
+            return replace(InspectedPack.read(path, offset), name=f"pack {number} in {shard.name}")
     raise SettingsError(f"{folder} has no --pack {number}; give one from 0 to {total - 1}")
 
 

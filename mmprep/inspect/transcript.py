@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from mmprep.format.compact import ORIGINAL, PixelRecipe
+from mmprep.format.compact import ORIGINAL
 from mmprep.format.generation import CAPTIONS
 from mmprep.format.meta import MediaItem
 from mmprep.inspect.lookup import MEDIA, TARGET, InspectedPack
@@ -102,7 +102,9 @@ def of_document(row: InspectedPack, number: int, vocabulary: Vocabulary) -> Tran
     ]
     for item in media:
         if item.kind == CAPTIONS:
-            stored = (row.tensor(item.members[name]).tolist() for name in ("ids-0", "lengths-0"))
+            stored = (
+                row.read_tensor(item.members[name]).tolist() for name in ("ids-0", "lengths-0")
+            )
             for caption, size in zip(*stored, strict=True):
                 pieces = _pieces(caption, [0] * size, range(size), vocabulary)
                 turns.append(("caption", list(pieces)))
@@ -137,10 +139,8 @@ def describe_item(item: MediaItem) -> str:
         words.append(f"{item.duration:.1f} s")
     if tokens := sum(length for *_, length in item.spans):
         words.append(f"{tokens:,} tokens")
-    made = item.recipe.outputs if isinstance(item.recipe, PixelRecipe) else {}
-    words += [
-        f"{name} {list(item.shape(name))}" for name in (*made, *item.members) if name != ORIGINAL
-    ]
+    tensors = item.tensor_types()
+    words += [f"{name} {list(shape)}" for name, (_, shape) in tensors.items() if name != ORIGINAL]
     if original := item.members.get(ORIGINAL):
         words.append(f"compact in {format_bytes(original.size)}")
     return ", ".join(words)

@@ -9,8 +9,8 @@ import tokenizers
 
 from mmprep import storage
 from mmprep.errors import SettingsError
-from mmprep.format.layouts import ModelInfo
 from mmprep.format.manifest import EncodeManifest, Manifest, PackManifest
+from mmprep.format.model import ModelInfo
 
 _CONTEXT = 4
 

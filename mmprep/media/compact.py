@@ -1,45 +1,95 @@
-"""Making the tensors of an item that is stored as its original bytes."""
+"""`--store compact`: keeping an item's original bytes, and making its tensors of them again."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable
 from functools import lru_cache
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from mmprep.format.compact import DecodeRecipe, MelRecipe, PixelRecipe
+from mmprep.format.compact import (
+    ORIGINAL,
+    DecodePlan,
+    DecodeRecipe,
+    MelRecipe,
+    PixelRecipe,
+    TensorRecipe,
+)
 from mmprep.media.audio.mel import mel_windows, read_wave
 from mmprep.media.image import read_image
-from mmprep.media.resize import Pixels, canvases, cut_into
-from mmprep.media.source import HeldAudio, HeldImage, HeldVideo
+from mmprep.media.resize import Pixels, render
+from mmprep.media.source import HeldAudio, HeldImage, HeldVideo, open_source
 from mmprep.media.video import read_frames
+from mmprep.media.video.listed import listed_frames
+from mmprep.sample import Audio, Image, Media, Video
+
+Tensors = dict[str, NDArray[Any]]
+
+_OVERHEAD = 4096
+"""About what a recipe adds to `meta.json`."""
+_MOST_HELD = 32 << 20
+"""Bytes. Of a longer sound, decoding may need only the start."""
 
 
-def finish(data: bytes, recipe: DecodeRecipe, name: str) -> dict[str, NDArray[Any]]:
+def held(media: Media) -> Media:
+    """In memory if it is decoded whole anyway, so that keeping its bytes takes no second read."""
+    if not (isinstance(media, Image) or (isinstance(media, Audio) and not media.clip)):
+        return media
+    with open_source(media) as source:
+        if source.seek(0, 2) > _MOST_HELD:
+            return media
+        source.seek(0)
+        kind = HeldImage if isinstance(media, Image) else HeldAudio
+        return kind(source.name, purpose=media.purpose, data=source.read())
+
+
+def compacted(
+    media: Media, tensors: Tensors, plan: DecodePlan, frames: list[int] | None, decoder: str
+) -> tuple[Tensors, DecodeRecipe | None]:
+    """The original bytes and their recipe where those are smaller. `frames` are a video's kept."""
+    made = ["mel"] if isinstance(plan, MelRecipe) else list(plan)
+    files, numbers = [media], frames if isinstance(media, Video) and frames else [0]
+    is_video = isinstance(media, Video)
+    if isinstance(media, Video) and (listed := listed_frames(media)):
+        keys = [(listed[number].path, listed[number].offset) for number in numbers]
+        unique = {key: listed[number] for key, number in zip(keys, numbers, strict=True)}
+        places = {key: place for place, key in enumerate(unique)}
+        files, numbers, is_video = list(unique.values()), [places[key] for key in keys], False
+
+    pieces, room = [], sum(tensors[name].nbytes for name in made) - _OVERHEAD
+    for file in files:
+        with open_source(file) as source:
+            if (room := room - source.seek(0, 2)) <= 0:
+                return tensors, None
+            source.seek(0)
+            pieces.append(source.read())
+    kept = {name: tensor for name, tensor in tensors.items() if name not in made}
+    kept[ORIGINAL] = np.frombuffer(b"".join(pieces), np.uint8)
+    if isinstance(plan, MelRecipe):
+        return kept, plan
+    outputs = {name: TensorRecipe(tensors[name].shape, plan[name]) for name in made}
+    ends = None if is_video else list(accumulate(map(len, pieces)))
+    return kept, PixelRecipe(outputs, numbers, ends, decoder if is_video else "av")
+
+
+def decode_original(data: bytes, recipe: DecodeRecipe, name: str) -> Tensors:
     if isinstance(recipe, MelRecipe):
-        audio = HeldAudio(name, clip=recipe.clip, data=data)
-        return {"mel": mel_windows(read_wave(audio, recipe)[0], audio, recipe)[0]}
+        wave, _ = read_wave(HeldAudio(name, clip=recipe.clip, data=data), recipe)
+        return {"mel": mel_windows(wave, recipe, name)}
+
+    def tensors(frames: Iterable[Pixels], _: int = 0) -> Tensors:
+        shapes = {name: tensor.shape for name, tensor in recipe.outputs.items()}
+        steps = {name: tensor.canvases for name, tensor in recipe.outputs.items()}
+        return render(frames, shapes, lambda _: steps)
+
     if recipe.ends is None:
         video = HeldVideo(name, offset=0, data=data)
-        return read_frames(
-            video, lambda _: recipe.frames, lambda own, _: _tensors(own, recipe), recipe.decoder
-        ).pixels
+        return read_frames(video, lambda _: recipe.frames, tensors, recipe.decoder).pixels
     bounds = [0, *recipe.ends]
 
     @lru_cache(1)
     def image(number: int) -> Pixels:
         return read_image(HeldImage(name, data=data[bounds[number] : bounds[number + 1]]))
 
-    return _tensors(map(image, recipe.frames), recipe)
-
-
-def _tensors(frames: Iterator[Pixels], recipe: PixelRecipe) -> dict[str, NDArray[Any]]:
-    tensors = {name: np.empty(own.shape, np.uint8) for name, own in recipe.outputs.items()}
-    filled = dict.fromkeys(tensors, 0)
-    for frame in frames:
-        for name, tensor in tensors.items():
-            if filled[name] < len(tensor):
-                made = canvases(frame, recipe.outputs[name].canvases)
-                filled[name] += cut_into(tensor[filled[name] :], made)
-    assert all(filled[name] == len(tensor) for name, tensor in tensors.items())
-    return dict(tensors)
+    return tensors(map(image, recipe.frames))

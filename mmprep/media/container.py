@@ -51,7 +51,8 @@ def open_container(file: BinaryIO, kind: str) -> Iterator[InputContainer]:
             _Content(file), "r", container_options=dict(_OPTIONS), metadata_errors="replace"
         )
     except av.FFmpegError:
-        raise faults.not_a(kind, file) from None
+        file.seek(0)
+        raise faults.not_a(kind, file.name, file.read(64)) from None
     with container:
         try:
             yield container

@@ -1,7 +1,5 @@
 """The limits and rejects that all decoders share. Limits are checked before allocating."""
 
-from typing import BinaryIO
-
 from mmprep.errors import BadSample
 
 MAX_PIXELS = 175_000_000
@@ -23,13 +21,12 @@ def damaged(path: str, evidence: object) -> BadSample:
     return BadSample("bad_media", f"{path} is damaged ({evidence}); fetch it again or replace it")
 
 
-def not_a(kind: str, file: BinaryIO) -> BadSample:
-    """For a file that no decoder of this kind recognises."""
-    file.seek(0)
-    head = file.read(24)
+def not_a(kind: str, path: str, content: bytes) -> BadSample:
+    """For a file that no decoder of this kind recognises, given how it begins."""
+    head = content[:24]
     looks = "is a web page" if head.lstrip().startswith(b"<") else f"begins with {head!r}"
     return BadSample(
-        "bad_media", f"{file.name} is no readable {kind} file: it {looks}; replace it with one"
+        "bad_media", f"{path} is no readable {kind} file: it {looks}; replace it with one"
     )
 
 

@@ -142,17 +142,6 @@ def fitted_size(size: Size, canvas: Size) -> Size:
     return canvas[0], min(math.ceil(size[1] * down), canvas[1])
 
 
-def unpadded_features(size: Size, features: Size, most: int) -> Size:
-    """The rows and columns of a canvas's features that LLaVA-OneVision keeps, about `most`."""
-    rows, columns = features
-    if size[1] / size[0] > columns / rows:
-        rows -= (rows - int(round(size[0] * (columns / size[1]), 7))) // 2 * 2
-    else:
-        columns -= (columns - int(round(size[1] * (rows / size[0]), 7))) // 2 * 2
-    excess = math.sqrt(rows * columns / most)
-    return (int(rows // excess), int(columns // excess)) if excess > 1.1 else (rows, columns)
-
-
 def grid_points(size: Size, count: int) -> list[tuple[float, float, int]]:
     """The centres of a square grid of at most `count` cells, as x, y and 1, column by column.
 

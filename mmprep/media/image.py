@@ -4,7 +4,9 @@ import io
 import re
 import struct
 import warnings
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import simplejpeg
@@ -13,32 +15,10 @@ from PIL import ExifTags, Image, UnidentifiedImageError
 
 from mmprep.errors import BadSample
 from mmprep.media import faults
+from mmprep.media.geometry import Size
+from mmprep.media.orientation import BY_EXIF, UPRIGHT, Orientation
 from mmprep.media.source import open_source
 from mmprep.sample import Media
-
-
-class Orientation(NamedTuple):
-    """Swap the axes, then step through rows and columns."""
-
-    swap: bool = False
-    rows: int = 1
-    columns: int = 1
-
-    def apply(self, pixels: NDArray[np.uint8]) -> NDArray[np.uint8]:
-        return (pixels.swapaxes(0, 1) if self.swap else pixels)[:: self.rows, :: self.columns]
-
-
-UPRIGHT = Orientation()
-BY_EXIF = {
-    2: Orientation(False, 1, -1),
-    3: Orientation(False, -1, -1),
-    4: Orientation(False, -1, 1),
-    5: Orientation(True, 1, 1),
-    6: Orientation(True, 1, -1),
-    7: Orientation(True, -1, -1),
-    8: Orientation(True, -1, 1),
-}
-
 
 # Not all that Pillow opens: some of its formats run outside programs or accept almost any bytes.
 _FORMATS = [
@@ -58,6 +38,10 @@ _DECODE_ERRORS = (
 )
 # libjpeg's warnings that mean lost pixels. Pillow would fill those in without a word.
 _LOST_DATA = ("premature end", "bad huffman", "bad arithmetic", "instead of rst")
+_HEADER_FIRST = ("JPEG", "MPO", "WEBP", "BMP")
+"""Formats whose size and orientation are known once Pillow has opened them."""
+_PNG_METADATA = (b"eXIf", b"exif", b"adobe.xmp")
+"""Without these, a PNG states no orientation after its pixels."""
 _JPEG_MARKER = re.compile(rb"\xff[\xc0-\xfe]")
 
 
@@ -68,34 +52,73 @@ def read_image(source: Media | str) -> NDArray[np.uint8]:
 
 def read_turned(source: Media | str) -> tuple[NDArray[np.uint8], Orientation]:
     """Also gives how the file's own pixels were turned upright."""
-    with open_source(source) as file, warnings.catch_warnings(action="ignore"):
-        data, path = file.read(), file.name
+    image = ImageFile(source)
+    return image.pixels(), image.orientation
+
+
+class ImageFile:
+    """An image's upright size and orientation from its header, and its pixels on request.
+
+    A format that may state either of them later in the file is decoded at once.
+    """
+
+    def __init__(self, source: Media | str) -> None:
+        with open_source(source) as file:
+            self._data, self._name = file.read(), file.name
+        self._image: Image.Image | None = None
+        self._pixels: NDArray[np.uint8] | None = None
+        self.orientation = UPRIGHT
+        with self._rejecting():
+            self.size = _plain_jpeg_size(self._data, self._name) or self._read_header()
+
+    def pixels(self) -> NDArray[np.uint8]:
+        """[H, W, 3], upright, and with transparency composited on white."""
+        with self._rejecting():
+            if self._pixels is None and self._image is None:
+                self._pixels = _decode_strictly(self._data)
+            if self._pixels is None:
+                self._pixels = self.orientation.apply(self._decode(self._image or self._open()))
+        return self._pixels
+
+    def _read_header(self) -> Size:
+        image = self._image = self._open()
+        if image.format in _HEADER_FIRST:
+            self.orientation = _orientation(image)
+        elif image.format != "PNG" or any(sign in self._data for sign in _PNG_METADATA):
+            of_tiff = _orientation(image) if image.format == "TIFF" else None
+            pixels = self._decode(image)  # A TIFF turns itself upright, and drops its orientation.
+            orientation = _orientation(image)
+            self._pixels, self.orientation = orientation.apply(pixels), of_tiff or orientation
+            return self._pixels.shape[0], self._pixels.shape[1]
+        return image.size if self.orientation.swap else (image.height, image.width)
+
+    def _open(self) -> Image.Image:
+        image = Image.open(io.BytesIO(self._data), formats=_FORMATS)
+        faults.require_sane_size(self._name, image.height, image.width)
+        if image.format == "PNG" and b"IEND" not in self._data:  # Pillow decodes a tail of zeros.
+            raise faults.truncated(self._name, "the PNG has no end chunk")
+        return image
+
+    def _decode(self, image: Image.Image) -> NDArray[np.uint8]:
+        pixels = _decode_jpeg(self._data, image.mode) if image.format in ("JPEG", "MPO") else None
+        if pixels is None:
+            image.load()
+            pixels = _to_rgb(image)
+        return pixels
+
+    @contextmanager
+    def _rejecting(self) -> Iterator[None]:
         try:
-            return _decode(data, path)
+            with warnings.catch_warnings(action="ignore"):
+                yield
         except UnidentifiedImageError:
-            raise faults.not_a("image", file) from None
+            raise faults.not_a("image", self._name, self._data) from None
         except Image.DecompressionBombError as error:
-            raise BadSample("too_large", f"{path}: {error} Shrink it") from None
+            raise BadSample("too_large", f"{self._name}: {error} Shrink it") from None
         except _DECODE_ERRORS as error:
             if any(word in str(error).lower() for word in ("truncated", "premature end")):
-                raise faults.truncated(path, str(error)) from None
-            raise faults.damaged(path, error) from None
-
-
-def _decode(data: bytes, path: str) -> tuple[NDArray[np.uint8], Orientation]:
-    if (plain := _decode_plain_jpeg(data, path)) is not None:
-        return plain, UPRIGHT
-    image = Image.open(io.BytesIO(data), formats=_FORMATS)
-    faults.require_sane_size(path, image.height, image.width)
-    if image.format == "PNG" and b"IEND" not in data:  # Pillow can decode a tail of zeros.
-        raise faults.truncated(path, "the PNG has no end chunk")
-    pixels = _decode_jpeg(data, image.mode) if image.format in ("JPEG", "MPO") else None
-    of_tiff = _orientation(image) if image.format == "TIFF" else None
-    if pixels is None:
-        image.load()  # A TIFF turns itself upright here, and drops its orientation.
-        pixels = _to_rgb(image)
-    orientation = _orientation(image)
-    return orientation.apply(pixels), of_tiff or orientation
+                raise faults.truncated(self._name, str(error)) from None
+            raise faults.damaged(self._name, error) from None
 
 
 def _orientation(image: Image.Image) -> Orientation:
@@ -105,8 +128,8 @@ def _orientation(image: Image.Image) -> Orientation:
         return UPRIGHT  # Viewers also show an image whose metadata is broken.
 
 
-def _decode_plain_jpeg(data: bytes, path: str) -> NDArray[np.uint8] | None:
-    """One that cannot state an orientation, without the time that Pillow takes over a header."""
+def _plain_jpeg_size(data: bytes, path: str) -> Size | None:
+    """Of one that cannot state an orientation. Pillow takes far longer over a header."""
     if not data.startswith(b"\xff\xd8\xff") or b"Exif\0" in data or b"Orientation" in data:
         return None
     try:
@@ -114,7 +137,7 @@ def _decode_plain_jpeg(data: bytes, path: str) -> NDArray[np.uint8] | None:
     except (ValueError, KeyError):  # The latter for a subsampling that it has no name for.
         return None
     faults.require_sane_size(path, height, width)
-    return _decode_strictly(data) if colours in ("YCbCr", "Gray") else None
+    return (height, width) if colours in ("YCbCr", "Gray") else None
 
 
 def _decode_jpeg(data: bytes, mode: str) -> NDArray[np.uint8] | None:

@@ -1,6 +1,10 @@
-"""Resizing, padding and cutting pixels, exactly as the references do."""
+"""Resizing, padding and tiling pixels, exactly as the references do.
 
-from collections.abc import Iterable, Sequence
+Encoding and the loader both carry out planned steps here, so they cannot differ.
+"""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -53,22 +57,16 @@ def centred(image: Pixels, size: Size, fill: tuple[int, ...] = (0, 0, 0)) -> Pix
     return canvas
 
 
-def cut_into(tiles: Pixels, canvases: Iterable[Pixels]) -> int:
+def _cut_into(tiles: Pixels, pictures: Iterable[Pixels]) -> int:
     """Fill the first of [N, H, W, C] from each canvas in turn, row by row. Returns how many."""
     (_, height, width, channels), done = tiles.shape, 0
-    for canvas in canvases:
+    for canvas in pictures:
         cells = canvas.reshape(-1, height, canvas.shape[1] // width, width, 3)
         cells = cells.swapaxes(1, 2)[..., :channels]
         count = cells.shape[0] * cells.shape[1]
         tiles[done : done + count].reshape(cells.shape)[...] = cells
         done += count
     return done
-
-
-def stack_tiles(canvases: list[Pixels], side: int) -> Pixels:
-    count = sum(canvas.size for canvas in canvases) // (side * side * 3)
-    cut_into(tiles := np.empty((count, side, side, 3), np.uint8), canvases)
-    return tiles
 
 
 def canvases(image: Pixels, plans: Sequence[Steps]) -> list[Pixels]:
@@ -90,3 +88,29 @@ def canvases(image: Pixels, plans: Sequence[Steps]) -> list[Pixels]:
 
 def canvas(image: Pixels, steps: Steps) -> Pixels:
     return canvases(image, [steps])[0]
+
+
+def render(
+    frames: Iterable[Pixels],
+    shapes: Mapping[str, tuple[int, ...]],
+    steps: Callable[[Size], Mapping[str, Sequence[Steps]]],
+) -> dict[str, NDArray[Any]]:
+    """Tensors of these shapes, filled frame by frame, so that memory follows what is kept.
+
+    Given a frame's size, `steps` has for each tensor the canvases that are cut into it.
+    """
+    tensors, filled = dict[str, Pixels](), dict.fromkeys(shapes, 0)
+    for frame in frames:
+        plans = steps(size_of(frame))
+        for name, shape in shapes.items():
+            if filled[name] == shape[0]:
+                continue
+            made = canvases(frame, plans[name])
+            if shape == (1, *made[0].shape):  # A lone canvas needs no copy.
+                tensors[name], filled[name] = made[0][None], 1
+                continue
+            if name not in tensors:
+                tensors[name] = np.empty(shape, np.uint8)
+            filled[name] += _cut_into(tensors[name][filled[name] :], made)
+    assert all(filled[name] == shape[0] for name, shape in shapes.items())
+    return dict(tensors)

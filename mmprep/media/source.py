@@ -1,11 +1,13 @@
 """From a sample's reference to the bytes that it names."""
 
 import io
+import posixpath
 import re
 from typing import BinaryIO
 
 from mmprep import storage
 from mmprep.errors import BadSample
+from mmprep.format.manifest import digest
 from mmprep.sample import Audio, Image, Media, TimeRange, Video
 
 
@@ -78,3 +80,11 @@ def kaldi_waveform_size(path: str, offset: int) -> int:
     if offset + max(size, 12) > end:
         raise BadSample("truncated_media", f"{where} ends after the archive does; fetch it again")
     return size
+
+
+def reference_of(media: Media) -> str:
+    """Equal for all uses of the same bytes, whichever clip of them they show."""
+    if isinstance(media, Video) and media.frames:
+        frames = list(dict.fromkeys(map(reference_of, media.frames)))
+        return frames[0] if len(frames) == 1 else digest(frames)
+    return media.digest or digest([posixpath.normpath(media.path), media.offset])

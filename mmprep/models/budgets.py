@@ -69,3 +69,11 @@ class Budgets(Settings, frozen=True, kw_only=True):
             given_least or min(least, given_most or least),
             given_most or max(most, given_least or most),
         )
+
+
+SIZES = {
+    "image": ("min_pixels", "max_pixels", "min_tiles", "max_tiles"),
+    "video": ("video_min_pixels", "video_max_pixels"),
+    "audio": (),
+}
+"""By kind, the budgets that a family's `size_arguments` cover."""

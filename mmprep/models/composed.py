@@ -13,7 +13,7 @@ from mmprep.format.layouts import Patches, Tower
 from mmprep.media.video.sampling import FrameRule
 from mmprep.models import processors
 from mmprep.models.families.qwen_vl import IMAGE_KEYS, VIDEO_KEYS
-from mmprep.models.model import MediaPart
+from mmprep.models.parts.base import MediaPart
 from mmprep.models.parts.frames import Frames
 from mmprep.models.parts.markup import Markup
 from mmprep.models.parts.patches import PatchedImage, PatchedVideo

@@ -1,5 +1,6 @@
 """From a checkpoint to a `Model`. Only the parent process does this, and imports transformers."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -13,12 +14,16 @@ from mmprep.chat.boxes import BOX_FORMATS
 from mmprep.chat.options import read_tools
 from mmprep.chat.template import ChatTemplate
 from mmprep.errors import SettingsError
-from mmprep.format.layouts import ModelInfo, Patches
+from mmprep.format.layouts import Layout, layout_type
 from mmprep.format.manifest import digest
+from mmprep.format.model import ModelInfo
 from mmprep.models.budgets import Budgets
 from mmprep.models.composed import composed_media
 from mmprep.models.families import TEXT, all_families
-from mmprep.models.model import Checkpoint, Family, MediaPart, Model, Renderer
+from mmprep.models.family import Checkpoint, Family
+from mmprep.models.model import Model, Renderer
+from mmprep.models.parts.base import MediaPart
+from mmprep.models.parts.patches import PatchedImage
 from mmprep.models.presets import PRESETS, Preset
 from mmprep.models.pretrained import added_tokens, pretrained, require_usable
 from mmprep.models.renderers import (
@@ -32,6 +37,12 @@ from mmprep.models.vocabulary import add_tokens, make_tokenizer
 from mmprep.settings import Inapplicable, as_saved, flag
 
 SENTINELS = {"image": -200, "video": -300, "audio": -400, "speech": -500}
+_ARRAY_NAME = re.compile(r"[a-z][a-z0-9_]{0,47}")
+"""It becomes part of a tar member's name, and WebDataset lowers those."""
+_TAKEN = (
+    *("input_ids", "labels", "position_ids", "mrope_position_ids", "seqlens", "padded_seqlens"),
+    *("attention_mask", "shift_labels", "loss_weights", "tokens", "loss_mask", "token_index"),
+)
 
 
 def load_model(name: str, settings: ModelSettings) -> Model:
@@ -49,7 +60,7 @@ def load_with_checkpoint(name: str, settings: ModelSettings) -> tuple[Model, Che
     if settings.composed:
         checkpoint = Checkpoint(None, None, pretrained(transformers.AutoTokenizer, name))
         media, inapplicable = composed_media(settings, preset)
-        mrope = any(isinstance(part.layout, Patches) for part in media.values())
+        mrope = isinstance(media.get("image"), PatchedImage)
         family = Family(settings.preset or "composed", mrope=mrope, box_format=preset.box_format)
     else:
         checkpoint, family = _detect(name)
@@ -85,15 +96,45 @@ def load_with_checkpoint(name: str, settings: ModelSettings) -> tuple[Model, Che
         processor={kind: as_saved(part.describe()) for kind, part in media.items()},
         added_tokens=added,
         settings=settings.changed(),
+        token_arrays=tuple(family.token_arrays) or msgspec.UNSET,
     )
+    _require_readable(info)
     boxes = BOX_FORMATS.get(
         settings.box_format or (not settings.points and family.box_format) or ""
     )
     notes = spelled_out(boxes.tokens if boxes else (), source)
     model = Model(
-        info, settings, tokenizer, chat, document, media, tools, boxes, notes, inapplicable
+        info,
+        settings,
+        tokenizer,
+        chat,
+        document,
+        media,
+        tools,
+        boxes,
+        notes,
+        inapplicable,
+        family.token_arrays,
     )
     return model, checkpoint
+
+
+def _require_readable(info: ModelInfo) -> None:
+    """What another package's family could get wrong, and only a later stage would show."""
+    for kind in {type(layout) for layout in info.media.values()}:
+        if layout_type(kind.tag()) is not kind:
+            raise SettingsError(f"the tag of {kind.__name__} is another layout's; give it its own")
+        for method in ("expand", "dummy", "feature_count"):
+            if getattr(kind, method) is getattr(Layout, method):
+                raise SettingsError(f"the layout {kind.__name__} lacks `{method}`; define it")
+    names = [array.name for array in info.family_arrays]
+    keys = [layout.values_key for layout in info.media.values()]
+    for name in names:
+        if not _ARRAY_NAME.fullmatch(name) or [*names, *keys, *_TAKEN].count(name) > 1:
+            raise SettingsError(
+                f"the family {info.family} names a per-token array {name!r}; give it a name of "
+                "lower-case letters, digits and _ that rows and batches do not have already"
+            )
 
 
 def _dateless(form: Renderer | None) -> object:

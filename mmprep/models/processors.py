@@ -1,11 +1,13 @@
-"""Reading the settings that transformers' processors share."""
+"""Reading and writing the settings that transformers' processors share."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from mmprep.errors import SettingsError
 from mmprep.format.layouts import MelWindows, Normalisation, Patches
+from mmprep.format.layouts.base import PartSettings
 from mmprep.models.parts.markup import Markup
 from mmprep.models.parts.squares import Square
 from mmprep.models.parts.windows import WindowedAudio
@@ -78,3 +80,18 @@ def windows(
         filters=np.ascontiguousarray(extractor.mel_filters.T, np.float32),
         **more,
     )
+
+
+def set_options(processor: Any, values: Mapping[str, Any]) -> None:
+    for name, value in values.items():
+        setattr(processor, name, type(processor.size)(**value) if name == "size" else value)
+
+
+def set_sampling(videos: Any, settings: PartSettings, method: str, **names: str) -> list[str]:
+    """Has a video processor sample frames. Gives the budgets that it then obeys.
+
+    `method` is the rule that it has, and `names` are its own names for the budgets.
+    """
+    values = {theirs: settings[ours] for ours, theirs in names.items() if ours in settings}
+    set_options(videos, {"do_sample_frames": True, "num_frames": None} | values)
+    return ["frame_sampling", *names] if settings["method"] == method else []

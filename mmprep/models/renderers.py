@@ -18,7 +18,8 @@ from mmprep.chat.targets import OriginalTargets
 from mmprep.chat.template import ChatTemplate
 from mmprep.chat.tokenizer import Affixes, Tokenizer
 from mmprep.errors import BadSample, SettingsError
-from mmprep.models.model import Checkpoint, Family, Renderer
+from mmprep.models.family import Checkpoint, Family
+from mmprep.models.model import Renderer
 from mmprep.models.presets import Preset
 from mmprep.models.pretrained import added_tokens, affixes_of
 from mmprep.models.settings import ModelSettings

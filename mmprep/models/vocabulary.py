@@ -9,7 +9,8 @@ from tokenizers import AddedToken
 from mmprep.chat.spans import turn_markers
 from mmprep.chat.tokenizer import Tokenizer
 from mmprep.errors import SettingsError
-from mmprep.models.model import MediaPart, Renderer
+from mmprep.models.model import Renderer
+from mmprep.models.parts.base import MediaPart
 from mmprep.models.pretrained import added_tokens, tokenizer_of
 from mmprep.models.renderers import START_END
 from mmprep.models.settings import ModelSettings

@@ -11,9 +11,9 @@ from mmprep.format.encoded import read_index
 from mmprep.format.records import BLOCK
 from mmprep.pack.binpack.best_fit import Ints
 from mmprep.pack.budgets import Measure, aligned, pack_budgets
+from mmprep.pack.document import Ranges, StoredDocument
 from mmprep.pack.mixture import Input
 from mmprep.pack.settings import PackSettings
-from mmprep.pack.stored import Ranges, StoredDocument
 
 SAMPLE, PIECE, JOINED = range(3)
 """A document opens a sample, or a further piece of a split one, or shares the last one's pack."""

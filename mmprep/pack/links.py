@@ -15,8 +15,8 @@ from mmprep.format.manifest import digest
 from mmprep.format.meta import Document
 from mmprep.pack.binpack.best_fit import Ints
 from mmprep.pack.catalogue import SAMPLE, Catalogue
+from mmprep.pack.document import StoredDocument
 from mmprep.pack.mixture import Input
-from mmprep.pack.stored import StoredDocument
 from mmprep.settings import suggest
 
 Links = tuple[Ints, Ints]
@@ -87,7 +87,7 @@ def _values_of(
 
 
 def _document(path: str, place: tuple[int, int, int, int]) -> Document:
-    return StoredDocument.read(path, place[1], place[2]).record.meta.documents[0]
+    return StoredDocument.read(path, place[1], place[2]).meta.documents[0]
 
 
 def _values(document: Document, field: str) -> list[str]:

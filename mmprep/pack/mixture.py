@@ -8,8 +8,8 @@ from typing import Any, Self
 
 from mmprep import storage
 from mmprep.errors import SettingsError
-from mmprep.format.layouts import ModelInfo
 from mmprep.format.manifest import EncodeManifest, read_manifest, require_whole
+from mmprep.format.model import ModelInfo
 
 MAX_WEIGHT = 10_000
 NAME = r"\w[\w.-]*"
@@ -20,6 +20,7 @@ _MUST_AGREE = {
     "pad_id": "pad tokens",
     "mrope": "kinds of positions",
     "media": "tensor layouts",
+    "token_arrays": "per-token arrays",
     "generation": "text encoders or --generate",
 }
 

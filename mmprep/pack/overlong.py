@@ -13,8 +13,8 @@ from mmprep.format.rejects import Reject
 from mmprep.pack.binpack.best_fit import Ints
 from mmprep.pack.budgets import pack_budgets
 from mmprep.pack.catalogue import SAMPLE, Catalogue
+from mmprep.pack.document import StoredDocument
 from mmprep.pack.settings import PackSettings
-from mmprep.pack.stored import StoredDocument
 from mmprep.pack.truncate import CannotTruncate, KeptTokens, truncate_sample
 from mmprep.sample import Origin
 
@@ -71,7 +71,7 @@ def _enter(
         gone = np.ones(document.length, bool)
         rows = []
         for ranges in own:
-            left = document.cut(ranges)
+            left = document.cut(ranges, catalogue.model)
             size = sum(member.size for item in left.media for member in item.members.values())
             row = {"cut": len(catalogue.cuts) + 1, "targets": left.targets}
             row.update(document.measures(ranges).items(), media_blocks=size // BLOCK)

@@ -7,14 +7,15 @@ from itertools import pairwise
 
 import numpy as np
 
+from mmprep.format.model import ModelInfo
 from mmprep.format.records import BLOCK
 from mmprep.format.shards import shard_name
 from mmprep.pack.binpack.arrange import arrange, arrange_repeats, fewest_rows
 from mmprep.pack.binpack.best_fit import Ints, ascending
 from mmprep.pack.budgets import pack_budgets
 from mmprep.pack.catalogue import PIECE, SAMPLE, Catalogue
+from mmprep.pack.document import Ranges
 from mmprep.pack.settings import PackSettings
-from mmprep.pack.stored import Ranges
 
 _MEMBER = BLOCK + BLOCK // 2 + 128
 """The bytes of a tar member beside its values: header, mean padding and `.npy` header."""
@@ -161,8 +162,21 @@ def _mean_bytes(catalogue: Catalogue, packs: PackPlan, seq_len: int) -> float:
     blocks, tokens = (
         int(catalogue.columns[c][documents].sum()) for c in ("media_blocks", "length")
     )
-    # An encoded head has ids and labels. A row has positions too, and two arrays of lengths.
-    token, head = 4 * (2 + 3 * catalogue.model.mrope), _MEMBER * (3 + catalogue.model.mrope)
     heads = int(catalogue.places["head_size"][documents].sum())
-    metas = max(heads - token * tokens - head * len(documents), 0)
-    return (BLOCK * blocks + metas) / count + (token + 4) * seq_len + head + 3 * _MEMBER
+    metas = beside_tokens(heads, len(documents), tokens, catalogue.model)
+    return (BLOCK * blocks + metas) / count + row_bytes(seq_len, catalogue.model)
+
+
+def beside_tokens(size: int, documents: int, tokens: int, model: ModelInfo) -> int:
+    """Of `size` bytes of encoded documents, about those that a pack takes over as they are."""
+    arrays = model.document_arrays
+    values = sum(math.prod(array.shape(tokens)) for array in arrays)
+    return max(size - 4 * values - _MEMBER * (1 + len(arrays)) * documents, 0)
+
+
+def row_bytes(seq_len: int, model: ModelInfo) -> int:
+    """About a pack's size without those: its arrays, two of lengths, and `meta.json`'s header."""
+    arrays = model.row_arrays
+    return 4 * sum(math.prod(array.shape(seq_len)) for array in arrays) + _MEMBER * (
+        len(arrays) + 3
+    )

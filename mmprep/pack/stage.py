@@ -23,12 +23,12 @@ from mmprep.format.shards import (
 from mmprep.jobs.output import PartOutput
 from mmprep.jobs.stage import Stage, StagePlan
 from mmprep.pack.catalogue import Catalogue
+from mmprep.pack.document import StoredDocument
 from mmprep.pack.exclude import read_lists
 from mmprep.pack.mixture import Input, named, require_compatible, source_names
 from mmprep.pack.plan import PackPlan, ShardPlan, plan_apart, plan_packs, plan_shards
 from mmprep.pack.select import Subset, select
 from mmprep.pack.settings import PackSettings
-from mmprep.pack.stored import StoredDocument
 from mmprep.pack.writer import write_pack
 
 _SHARD_FILES = ("shard-*.tar", "shard-*.tar.idx", "shard-*.tar.uses")
@@ -106,7 +106,7 @@ class PackStage(Stage[ShardPlan, PackManifest]):
         def read(place: tuple[int, int, int, int]) -> StoredDocument:
             tar, offset, size, cut = place
             whole = StoredDocument.read(self.tars[tar], offset, size)
-            return whole.cut(part.cuts[cut]) if cut else whole
+            return whole.cut(part.cuts[cut], self.model) if cut else whole
 
         offsets = [0]
         with out.open(part.name) as tar:
@@ -149,6 +149,7 @@ class PackStage(Stage[ShardPlan, PackManifest]):
             seq_len=self.settings.seq_len,
             align=self.settings.align,
             cuts=plan.facts["cuts"],
+            requires=self.model.requires(),
             model=self.model,
             validation=plan.facts["validation"],
         )

@@ -7,11 +7,11 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
-from mmprep.format.layouts import ModelInfo, Tiles
 from mmprep.format.meta import IGNORE
+from mmprep.format.model import ModelInfo
 from mmprep.pack.budgets import aligned, pack_budgets
+from mmprep.pack.document import Ranges, StoredDocument
 from mmprep.pack.settings import PackSettings
-from mmprep.pack.stored import Ranges, StoredDocument
 
 KeptTokens = list[Ranges]
 """What goes into one pack: the tokens that stay of each of the sample's documents."""
@@ -35,7 +35,9 @@ def truncate_sample(
 
     kept = []
     for piece in pieces:
-        left = [document.cut(ranges) for document, ranges in zip(documents, piece, strict=True)]
+        left = [
+            document.cut(ranges, model) for document, ranges in zip(documents, piece, strict=True)
+        ]
         if all(document.targets for document in left):
             _require_sound(left, model)
             kept.append(piece)
@@ -47,14 +49,8 @@ def truncate_sample(
 def _require_sound(left: Sequence[StoredDocument], model: ModelInfo) -> None:
     if len(left) > 1 and len({document.tokens["input_ids"].tobytes() for document in left}) == 1:
         raise CannotTruncate("the documents of the pair would no longer differ")
-    layout = model.media.get("image")
-    if isinstance(layout, Tiles) and layout.documents_key:
-        for document in left:
-            tiles = [m.shape("pixels")[0] for m in document.media if m.kind == "image"]
-            if tiles == [1]:
-                raise CannotTruncate(
-                    "one image would be left, and this model encodes a lone one otherwise"
-                )
+    if not all(model.stands_alone(document.media) for document in left):
+        raise CannotTruncate("one image would be left, and this model encodes a lone one otherwise")
 
 
 def allowances(prompt: int, answer: int, room: int) -> tuple[int, int]:

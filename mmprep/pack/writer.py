@@ -7,8 +7,8 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from mmprep import storage
-from mmprep.format.layouts import ModelInfo
-from mmprep.format.meta import IGNORE, MediaItem, Meta
+from mmprep.format.meta import MediaItem, Meta
+from mmprep.format.model import POSITIONS, ModelInfo
 from mmprep.format.records import (
     CopiedMember,
     fetched_together,
@@ -18,8 +18,8 @@ from mmprep.format.records import (
     write_members,
 )
 from mmprep.pack.budgets import aligned
+from mmprep.pack.document import StoredDocument
 from mmprep.pack.settings import PackSettings
-from mmprep.pack.stored import StoredDocument
 
 
 def write_pack(
@@ -31,7 +31,7 @@ def write_pack(
 ) -> None:
     tokens = token_members(_token_arrays(samples, settings, model))
     media, copies = _media(samples)
-    documents = [document for sample in samples for document in sample.record.meta.documents]
+    documents = [document for sample in samples for document in sample.meta.documents]
     meta = Meta(documents, media, {name: fresh.member for name, fresh in tokens.items()})
     write_head(out, key, meta, tokens.values())
     write_members(out, key, fetched_together(copies))
@@ -45,20 +45,21 @@ def _token_arrays(
     padded = aligned(lengths, settings.align)
     padded[-1] += size - padded.sum()
     starts = padded.cumsum() - padded
-    arrays: dict[str, NDArray[np.integer]] = {
-        "input_ids": np.full(size, model.pad_id, np.int32),
-        "labels": np.full(size, IGNORE, np.int32),
-        # Counting on through the padding: to a model, any other step would begin a new document.
-        "position_ids": np.arange(size) - starts.repeat(padded),
-    }
-    if model.mrope:
-        arrays["mrope_position_ids"] = np.empty((3, size), np.int32)
-    for sample, start, length, room in zip(samples, starts, lengths, padded, strict=True):
-        for name, values in sample.tokens.items():
-            arrays[name][..., start : start + length] = values
-        if model.mrope and room > length:
-            after = sample.tokens["mrope_position_ids"].max() + 1 + np.arange(room - length)
-            arrays["mrope_position_ids"][:, start + length : start + room] = after
+    # Each document's own positions, counting on through its padding.
+    positions = np.arange(size) - starts.repeat(padded)
+    places = list(zip(samples, starts.tolist(), lengths.tolist(), padded.tolist(), strict=True))
+    arrays: dict[str, NDArray[np.integer]] = {}
+    for array in model.row_arrays:
+        if array == POSITIONS:
+            arrays[array.name] = positions
+            continue
+        row = arrays[array.name] = np.full(array.shape(size), array.padding or 0, np.int32)
+        for sample, start, length, room in places:
+            row[..., start : start + length] = values = sample.tokens[array.name]
+            if array.padding is None and room > length:
+                row[..., start + length : start + room] = (
+                    values.max() + 1 + np.arange(room - length)
+                )
     return {**arrays, "seqlens": lengths, "padded_seqlens": padded}
 
 
@@ -66,11 +67,11 @@ def _media(samples: Sequence[StoredDocument]) -> tuple[list[MediaItem], list[Cop
     items: list[MediaItem] = []
     copies = []
     for document, sample in enumerate(samples):
-        for item in sample.record.meta.media:
+        for item in sample.meta.media:
             members = {}
             for name, member in item.members.items():
                 members[name] = replace(member, file=media_file(len(items), name))
-                offset = sample.offset + sample.record.offsets[member.file]
+                offset = sample.offset + sample.offsets[member.file]
                 copies.append(CopiedMember(members[name], sample.path, offset))
             spans = [(document, start, length) for _, start, length in item.spans]
             items.append(

@@ -16,13 +16,12 @@ from mmprep.jobs.progress import Progress
 from mmprep.jobs.run import run_trial
 from mmprep.jobs.stage import Stage
 from mmprep.pack.mixture import Input
+from mmprep.pack.plan import beside_tokens, row_bytes
 from mmprep.pack.settings import PackSettings
 
 _TRIED = 50
 _TRIED_WITH_A_FILTER = 1000
 _INDEXES_READ = 64
-_MEMBER = 900
-"""The bytes of a tar member beside its values: headers and mean padding."""
 
 
 class _Listener(Progress):
@@ -97,8 +96,5 @@ def _once(source: Input, settings: PackSettings) -> tuple[float, float]:
     count, tokens = int(kept.sum()), int(length[kept].sum(dtype=np.int64))
     padded = tokens + count * (settings.align - 1) / 2
     rows = count if settings.layout == "rows" or model.generation else padded / settings.seq_len
-    # An encoded sample has ids and labels. A row has positions too, and two arrays of lengths.
-    token, head = 4 * (2 + 3 * model.mrope), _MEMBER * (3 + model.mrope)
-    copied = max(int(size[kept].sum()) - token * tokens - head * count, 0)
-    row = (token + 4) * settings.seq_len + head + 3 * _MEMBER
-    return scale * (copied + rows * row), scale * tokens
+    copied = beside_tokens(int(size[kept].sum()), count, tokens, model)
+    return scale * (copied + rows * row_bytes(settings.seq_len, model)), scale * tokens

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mmprep.format.layouts import ModelInfo
 from mmprep.format.meta import IGNORE
+from mmprep.format.model import ModelInfo
 from mmprep.stream.parallel.splits import Indices, Split
 from mmprep.stream.row import Row
 
@@ -41,6 +41,9 @@ class RankRow:
         """[..., T] becomes [..., 1, this rank's tokens]."""
         return (values.index_select(-1, self.index) if self.split else values).unsqueeze(-2)
 
+    def family_arrays(self, arrange: Callable[[Tensor], Tensor]) -> dict[str, Tensor]:
+        return {a.name: arrange(self.row.tokens[a.name]) for a in self.model.family_arrays}
+
     def counted(self) -> dict[str, Any]:
         return {"num_items_in_batch": count(self.row.targets, self.per_sample)}
 
@@ -58,67 +61,74 @@ def token_types(ids: Tensor, model: ModelInfo) -> Tensor:
     return sum(kinds, torch.zeros_like(ids))
 
 
-def _inputs(view: RankRow, arrange: Callable[[Tensor], Tensor], shifted: bool) -> dict[str, Any]:
+def _inputs(
+    rank_row: RankRow, arrange: Callable[[Tensor], Tensor], shifted: bool
+) -> dict[str, Any]:
     """What transformers' models take for each token. `arrange` makes the axis of the batch."""
-    tokens = view.row.tokens
+    tokens = rank_row.row.tokens
     ids, positions = arrange(tokens["input_ids"]), tokens["position_ids"]
     # With a cache, documents silently attend to each other.
     batch: dict[str, Any] = {"input_ids": ids, "use_cache": False}
-    if view.model.mrope:
+    if rank_row.model.mrope:
         # The plain counter comes first: the model finds the documents' boundaries in it.
         positions = torch.cat([positions[None], tokens["mrope_position_ids"]])
-        batch["mm_token_type_ids"] = token_types(ids, view.model)
+        batch["mm_token_type_ids"] = token_types(ids, rank_row.model)
     batch["position_ids"] = arrange(positions)
+    batch |= rank_row.family_arrays(arrange)
     if not shifted:
         return batch | {"labels": arrange(tokens["labels"])}
     # No `labels`: a model's own loss would ignore the weights, and some would shift again.
     return batch | {
-        "shift_labels": arrange(view.row.shift_labels()),
-        "loss_weights": arrange(view.row.loss_weights(view.per_sample)),
-        **view.counted(),
+        "shift_labels": arrange(rank_row.row.shift_labels()),
+        "loss_weights": arrange(rank_row.row.loss_weights(rank_row.per_sample)),
+        **rank_row.counted(),
     }
 
 
-def _hf(view: RankRow) -> dict[str, Any]:
-    batch = _inputs(view, view.local, shifted=view.per_sample or view.split is not None)
-    queries, keys, more = (view.split or _WHOLE).offsets(view.row.padded_lengths)
+def _hf(rank_row: RankRow) -> dict[str, Any]:
+    batch = _inputs(
+        rank_row, rank_row.local, shifted=rank_row.per_sample or rank_row.split is not None
+    )
+    queries, keys, more = (rank_row.split or _WHOLE).offsets(rank_row.row.padded_lengths)
     for side, offsets in (("q", queries), ("k", keys)):
-        batch[f"cu_seq_lens_{side}"] = view.row.upload(offsets, torch.int32)
+        batch[f"cu_seq_lens_{side}"] = rank_row.row.upload(offsets, torch.int32)
         batch[f"max_length_{side}"] = int(np.diff(offsets).max())
-    if view.split:
-        batch["token_index"] = view.index[None]
+    if rank_row.split:
+        batch["token_index"] = rank_row.index[None]
     return batch | more
 
 
-def _padded(view: RankRow) -> dict[str, Any]:
+def _padded(rank_row: RankRow) -> dict[str, Any]:
     """One document a row, with a mask, for trainers that cannot keep packed ones apart."""
-    row = view.row
+    row = rank_row.row
     columns = np.arange(max(row.lengths))
     real = columns < np.array(row.lengths)[:, None]
     index = row.upload(np.where(real, row.starts()[:-1, None] + columns, 0))
     mask = row.upload(real)
-    batch = _inputs(view, lambda values: values[..., index], view.per_sample)
-    padding = {"input_ids": view.model.pad_id, "labels": IGNORE, "shift_labels": IGNORE}
-    for name, value in (padding | {"loss_weights": 0, "mm_token_type_ids": 0}).items():
+    batch = _inputs(rank_row, lambda values: values[..., index], rank_row.per_sample)
+    padding = {"shift_labels": IGNORE, "loss_weights": 0, "mm_token_type_ids": 0}
+    padding |= {a.name: a.padding for a in rank_row.model.row_arrays if a.padding is not None}
+    for name, value in padding.items():
         if name in batch:
             batch[name] = batch[name].masked_fill(mask == 0, value)
     return batch | {"attention_mask": mask}
 
 
-def _megatron(view: RankRow) -> dict[str, Any]:
+def _megatron(rank_row: RankRow) -> dict[str, Any]:
     # The offsets go to the decoder's attention, which runs after the features have been inserted.
-    row, whole = view.row, view.expanded
+    row, whole = rank_row.row, rank_row.expanded
     padded = row.upload(whole.starts(), torch.int32)
     # TransformerEngine takes two distinct objects to mean that there is padding between documents.
     real = padded
     if whole.lengths != whole.padded_lengths:
         real = row.upload(np.cumsum([0, *whole.lengths]), torch.int32)
-    positions = row.tokens["mrope_position_ids" if view.model.mrope else "position_ids"]
+    positions = row.tokens["mrope_position_ids" if rank_row.model.mrope else "position_ids"]
     batch = {
-        "tokens": view.local(row.tokens["input_ids"]),
-        "labels": view.local(row.shift_labels()).clamp(min=0),
-        "loss_mask": view.local(row.loss_weights(view.per_sample)),
-        "position_ids": view.local(positions),
+        "tokens": rank_row.local(row.tokens["input_ids"]),
+        "labels": rank_row.local(row.shift_labels()).clamp(min=0),
+        "loss_mask": rank_row.local(row.loss_weights(rank_row.per_sample)),
+        "position_ids": rank_row.local(positions),
+        **rank_row.family_arrays(rank_row.local),
         # Global, even under a split: TransformerEngine divides them itself.
         "packed_seq_params": {
             "qkv_format": "thd",
@@ -129,9 +139,9 @@ def _megatron(view: RankRow) -> dict[str, Any]:
             "max_seqlen_q": max(whole.padded_lengths),
             "max_seqlen_kv": max(whole.padded_lengths),
         },
-        **view.counted(),
+        **rank_row.counted(),
     }
-    return batch | {"token_index": view.index[None]} if view.split else batch
+    return batch | {"token_index": rank_row.index[None]} if rank_row.split else batch
 
 
 TRAINERS: dict[str, Callable[[RankRow], dict[str, Any]]] = {

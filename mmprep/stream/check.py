@@ -1,20 +1,14 @@
 """Whether shards fit a model. This reads its config, and does not import transformers."""
 
-import math
 from collections.abc import Iterator
 from typing import Any
 
 from torch import nn
 
 from mmprep.errors import SettingsError
-from mmprep.format.layouts import MelWindows, ModelInfo, Patches, Tiles
-
-Comparison = tuple[str, Any, Any]
-"""What is compared, its value in the shards, and that in the model or None."""
-
-_CLASS_TOKENS = {"clip_vision_model": 1, "siglip_vision_model": 0}
-_UNEMBEDDED = {"gemma3_text": 1}
-"""Tokens that end a published tokenizer and have no rows: here `<image_soft_token>`, 262,144."""
+from mmprep.format.layouts.base import Comparison
+from mmprep.format.model import ModelInfo
+from mmprep.models.families import TEXT, all_families, family_named
 
 
 def check_model(folder: str, info: ModelInfo, model: nn.Module) -> None:
@@ -29,7 +23,7 @@ def check_model(folder: str, info: ModelInfo, model: nn.Module) -> None:
         *_vocabulary(info, model, config),
         *(
             f"{what} is {ours} in the shards and {theirs} in the model"
-            for what, ours, theirs in _media(info, config)
+            for what, ours, theirs in _comparisons(info, config)
             if theirs is not None and theirs != ours
         ),
     ]
@@ -63,60 +57,22 @@ def _vocabulary(info: ModelInfo, model: nn.Module, config: Any) -> Iterator[str]
             f"call model.resize_token_embeddings({info.vocab_size})"
         )
         return
-    least = info.vocab_size - _UNEMBEDDED.get(getattr(config, "model_type", ""), 0)
+    model_type = getattr(config, "model_type", "")
+    spare = max(family.spare_tokens.get(model_type, 0) for family in (*all_families(), TEXT))
+    least = info.vocab_size - spare
     # Many tables are padded, to a multiple that suits the hardware.
     if not least <= rows <= info.vocab_size * 1.1 + 1024:
         yield f"it has {rows:,} embeddings for a vocabulary of {info.vocab_size:,}"
 
 
-def _media(info: ModelInfo, config: Any) -> Iterator[Comparison]:
-    vision, image = getattr(config, "vision_config", None), info.media.get("image")
+def _comparisons(info: ModelInfo, config: Any) -> Iterator[Comparison]:
+    image = info.media.get("image")
     for kind, layout in info.media.items():
         # Some models take frames as images, whatever id their config has for a video.
         if not (kind == "video" and image and image.token_id == layout.token_id):
             theirs = getattr(config, f"{kind}_token_id", None)
             yield f"the {kind} placeholder's id", layout.token_id, theirs
-        if isinstance(layout, Patches):
-            yield from _patches(kind, layout, vision)
-            if rate := info.processor[kind].get("tokens_per_second"):
-                yield "tokens_per_second", rate, getattr(vision, "tokens_per_second", None)
-        elif isinstance(layout, MelWindows) and kind == "audio":
-            audio = getattr(config, "audio_config", None)
-            yield "the number of mel bands", layout.bands, getattr(audio, "num_mel_bins", None)
-            if positions := getattr(audio, "max_source_positions", None):
-                yield "a window's number of frames", layout.window_frames, 2 * positions
-        # A composed model may run a tower at any size, and pool its features in any way.
-        elif isinstance(layout, Tiles) and vision and info.model_type:
-            yield f"the {kind} tile size", layout.size, _side(vision, "image_size")
-            tokens = _tile_tokens(layout, config)
-            yield f"the number of tokens for each {kind} tile", layout.tokens_per_tile, tokens
-
-
-def _patches(kind: str, layout: Patches, vision: Any) -> Iterator[Comparison]:
-    yield f"the {kind} patch size", layout.patch_size, _side(vision, "patch_size")
-    yield f"the {kind} merge size", layout.merge_size, _side(vision, "spatial_merge_size")
-    frames = _side(vision, "temporal_patch_size")
-    yield f"the {kind} temporal patch size", layout.temporal_patch_size, frames
-
-
-def _side(vision: Any, name: str) -> int | None:
-    value = getattr(vision, name, None)
-    return int(value[0]) if isinstance(value, list | tuple) else value
-
-
-def _tile_tokens(layout: Tiles, config: Any) -> int | None:
-    """As the model's own code makes them. None where that is unknown."""
-    if not (patch := _side(config.vision_config, "patch_size")):
-        return None
-    side = layout.size // patch
-    match config.model_type:
-        case "idefics3" | "smolvlm":
-            return int(side**2 // config.scale_factor**2)
-        case "internvl":
-            return int(side * config.downsample_ratio) ** 2
-        case "llava_onevision":
-            return math.ceil(side / 2) ** 2 if layout.form == "videos" else side**2
-        case "llava" if config.vision_config.model_type in _CLASS_TOKENS:
-            dropped: bool = config.vision_feature_select_strategy == "default"
-            return side**2 + _CLASS_TOKENS[config.vision_config.model_type] - dropped
-    return None
+        yield from layout.comparisons(kind, config)
+    # A composed model may run a tower at any size, and pool its features in any way.
+    if info.model_type and config is not None:
+        yield from family_named(info.family).check(info, config)

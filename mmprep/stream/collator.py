@@ -95,7 +95,8 @@ class Collator:
                 "a model that takes collapsed placeholders expands the row before it can split it; "
                 "remove split, or collapse"
             )
-        if self.collapse and (self.model.mrope or self.model.generation):
+        positions = any(array.padding is None for array in self.model.document_arrays)
+        if self.collapse and (positions or self.model.generation):
             why = "has no placeholders" if self.model.generation else "positions each placeholder"
             raise SettingsError(f"the data for {self.model.name} {why}; remove collapse")
 
@@ -149,15 +150,15 @@ class Collator:
             else:
                 calls = [call for call in calls if call.items]
         shown = row.collapsed(spans) if self.collapse else row
-        view = RankRow(shown, self.model, self.per_sample, self.split, row)
-        batch, routes = TRAINERS[self.trainer](view), {}
+        rank_row = RankRow(shown, self.model, self.per_sample, self.split, row)
+        batch, routes = TRAINERS[self.trainer](rank_row), {}
         if self.collapse:
             batch["placeholder_lengths"] = row.upload(np.array([n for _, _, n in spans if n]))
         # A stage without media still has the dummies' tokens, so that all stages see one row.
         for call in calls if all(pack.has_media for pack in packs) else ():
             if self.split:
                 tensors, routes[call.kind] = call.share(
-                    row.starts(), view.token_index, self.split.rank, self.device, self.dtype
+                    row.starts(), rank_row.token_index, self.split.rank, self.device, self.dtype
                 )
             else:
                 tensors = call.tensors(call.items, self.device, self.dtype)
@@ -185,8 +186,7 @@ class Collator:
             for run in call.dummy_runs():
                 spans.append((len(row.lengths), len(ids), run))
                 ids += [call.layout.token_id] * run
-        padding = [self.model.pad_id] * (-len(ids) % self._multiple)
-        return row.with_document(ids + padding, len(ids)) if ids else row, spans
+        return row.with_dummies(ids, self._multiple) if ids else row, spans
 
 
 def _listed(packs: Pack | Sequence[Pack]) -> Sequence[Pack]:

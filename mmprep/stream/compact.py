@@ -8,15 +8,15 @@ from mmprep.errors import BadSample, RunError
 from mmprep.format.compact import ORIGINAL
 from mmprep.format.meta import DECODED, Member
 from mmprep.format.records import Record, media_file
-from mmprep.media.compact import finish
+from mmprep.media.compact import decode_original
 from mmprep.stream.pack import Pack
 
 _ALIGN = 64
 
 
-def decoded(pack: Pack, shard: str) -> Pack:
+def decoded(pack: Pack) -> Pack:
     """The pack as the decoded store would have given it: again one buffer."""
-    meta, arrays = pack.record.meta, {}
+    shard, meta, arrays = pack.record.path, pack.record.meta, {}
     for member in meta.members.values():
         arrays[member.file] = pack.tensor(member).numpy()
     items = []
@@ -25,7 +25,10 @@ def decoded(pack: Pack, shard: str) -> Pack:
         if item.encoding == ORIGINAL and item.recipe:
             document = meta.documents[item.block[0]]
             try:
-                own = finish(own.pop(ORIGINAL).tobytes(), item.recipe, f"its {item.kind}") | own
+                own = (
+                    decode_original(own.pop(ORIGINAL).tobytes(), item.recipe, f"its {item.kind}")
+                    | own
+                )
             except BadSample as error:
                 raise RunError(
                     f"{shard}, sample {document.id!r}: {error}. It decoded when it was encoded, "
@@ -45,7 +48,10 @@ def decoded(pack: Pack, shard: str) -> Pack:
         place = buffer.numpy()[offsets[file] : offsets[file] + array.nbytes]
         place.view(array.dtype).reshape(array.shape)[...] = array
     members = {name: _member(own.file, arrays[own.file]) for name, own in meta.members.items()}
-    return Pack(buffer, Record(replace(meta, media=items, members=members), offsets))
+    return Pack(
+        buffer,
+        Record(shard, pack.record.offset, replace(meta, media=items, members=members), offsets),
+    )
 
 
 def _member(file: str, array: np.ndarray) -> Member:

@@ -15,7 +15,6 @@ from mmprep.errors import SettingsError
 from mmprep.format.manifest import File, PackManifest, read_manifest, require_whole
 from mmprep.settings import suggest
 from mmprep.stream.cache import PackCache
-from mmprep.stream.check import check_model
 from mmprep.stream.fetch import PackAddress, PackFetcher
 from mmprep.stream.order import EpochOrder
 from mmprep.stream.pack import Pack
@@ -99,6 +98,8 @@ class PackedDataset(Dataset[Pack]):
 
     def check(self, model: torch.nn.Module) -> None:
         """Refuses a model of another family, vocabulary or media geometry than the shards'."""
+        from mmprep.stream.check import check_model  # The families import the decoders.
+
         check_model(self.folder, self.manifest.model, model)
 
     def _subset(self, name: str) -> list[File]:

@@ -59,7 +59,7 @@ class PackFetcher:
         packs = []
         for place in places:
             future = self._ahead.pop(place, None)
-            packs.append(self._finished(future.result() if future else self._read(place), place))
+            packs.append(self._finished(future.result() if future else self._read(place)))
         return packs
 
     def _path(self, place: PackAddress) -> str:
@@ -76,7 +76,7 @@ class PackFetcher:
             buffer = torch.empty(end - first, dtype=torch.uint8)
             with suppress(RunError):  # A copy that is damaged is fetched again.
                 if self._cache.read_into(key, buffer.numpy().data):
-                    return Pack(buffer, Record.parse(buffer.numpy().data, path))
+                    return Pack(buffer, Record.parse(buffer.numpy().data, path, first))
             pack = Pack.read(path, first, end - first)
             self._cache.write(key, pack.buffer.numpy().data)
             return pack
@@ -92,9 +92,9 @@ class PackFetcher:
                 self._offsets[shard] = read_offsets(self._folder, index)
             return self._offsets[shard]
 
-    def _finished(self, pack: Pack, place: PackAddress) -> Pack:
+    def _finished(self, pack: Pack) -> Pack:
         if not (self._media and any(i.encoding == ORIGINAL for i in pack.record.meta.media)):
             return pack
         from mmprep.stream.compact import decoded  # Only this store needs the decoders.
 
-        return decoded(pack, self._path(place))
+        return decoded(pack)

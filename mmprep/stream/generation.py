@@ -11,8 +11,9 @@ from torch import Tensor
 from mmprep.errors import SettingsError
 from mmprep.format import generation as kinds
 from mmprep.format.generation import GenerationInfo, TextEncoder
+from mmprep.format.layouts.base import upload
 from mmprep.format.meta import MediaItem
-from mmprep.stream.pack import Pack, upload
+from mmprep.stream.pack import Pack
 
 CAPTION_DROPOUT = 0.1
 _LISTED = ("src_ref_images", "src_ref_images_rejected")

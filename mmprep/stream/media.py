@@ -1,7 +1,9 @@
 """A row's media by encoder call: all of it, or one rank's share."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 
 import numpy as np
 import torch
@@ -9,11 +11,10 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from mmprep.errors import SettingsError
-from mmprep.format.layouts import Layout, ModelInfo, Tiles
+from mmprep.format.layouts import DeviceMedia, Layout
 from mmprep.format.meta import DECODED, MediaItem
-from mmprep.stream.dummies import dummies
-from mmprep.stream.expand import DeviceMedia, expand_all
-from mmprep.stream.pack import Pack, upload
+from mmprep.format.model import ModelInfo
+from mmprep.stream.pack import Pack
 from mmprep.stream.parallel.exchange import Route, balance
 from mmprep.stream.parallel.splits import Indices
 from mmprep.stream.transform import SeededTransform
@@ -38,26 +39,18 @@ class EncoderBatch:
         self, items: Sequence[tuple[Pack, MediaItem]], device: torch.device, dtype: torch.dtype
     ) -> dict[str, Tensor]:
         """Only these items are copied to the device. With none, the dummy stands in."""
-        moved = [
-            DeviceMedia(
-                meta, {name: upload(pack.tensor(m), device) for name, m in meta.members.items()}
-            )
-            for pack, meta in items
-        ]
+        moved = [pack.media(meta, device) for pack, meta in items]
         if self.transform:
             pairs = zip(items, moved, strict=True)
             moved = [self.transform(pack, item) for (pack, _), item in pairs]
-        return expand_all(self.layouts, moved or dummies(self.kind, self.layout, device), dtype)
+        return expand_all(self.layouts, moved or self.layout.dummy(self.kind, device), dtype)
 
     def dummy_runs(self) -> list[int]:
         """The placeholders of each dummy item."""
-        return [
-            item.meta.block[2] for item in dummies(self.kind, self.layout, torch.device("meta"))
-        ]
+        return [item.meta.block[2] for item in self.layout.dummy(self.kind, torch.device("meta"))]
 
     def _owners(self, ranks: int) -> list[int]:
-        # A model that counts a document's images treats them differently when they come alone.
-        together = isinstance(self.layout, Tiles) and self.layout.documents_key
+        together = self.layout.groups_by_document
         units = [meta.block[0] if together else i for i, (_, meta) in enumerate(self.items)]
         costs = [0] * (max(units, default=-1) + 1)
         for unit, (_, meta) in zip(units, self.items, strict=True):
@@ -108,3 +101,19 @@ def encoder_batches(
             calls[model.media[item.kind].values_key].items.append((pack, meta))
         documents += len(pack.record.meta.documents)
     return list(calls.values())
+
+
+def expand_all(
+    layouts: Mapping[str, Layout], items: Sequence[DeviceMedia], dtype: torch.dtype
+) -> dict[str, Tensor]:
+    """The `forward` arguments for items of any kinds. Images and frames may share one tensor."""
+    by_key, result = defaultdict(list), {}
+    for item in items:
+        by_key[layouts[item.meta.kind].values_key].append(item)
+    for sharing in by_key.values():
+        runs = groupby(sharing, lambda item: item.meta.kind)
+        pieces = [layouts[kind].expand(list(run), dtype) for kind, run in runs]
+        joined = layouts[sharing[0].meta.kind].joined
+        for key, first in pieces[0].items():
+            result[key] = joined(key, [piece[key] for piece in pieces]) if pieces[1:] else first
+    return result

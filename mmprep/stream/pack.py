@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from mmprep import storage
-from mmprep.format.meta import IGNORE, Member
+from mmprep.format.layouts.base import DeviceMedia, upload
+from mmprep.format.meta import IGNORE, MediaItem, Member
 from mmprep.format.records import Record, read_head_size
 
 
@@ -34,7 +35,7 @@ class Pack:
     def read(cls, shard: str, offset: int, size: int, media: bool = True) -> Self:
         buffer = torch.empty(size if media else read_head_size(shard, offset), dtype=torch.uint8)
         storage.read_into(shard, offset, buffer.numpy().data)
-        return cls(buffer, Record.parse(buffer.numpy().data, shard), media)
+        return cls(buffer, Record.parse(buffer.numpy().data, shard, offset), media)
 
     def pin_memory(self) -> Self:
         """What `DataLoader(pin_memory=True)` calls."""
@@ -51,12 +52,9 @@ class Pack:
         data = self.buffer[self.record.values(member)]
         return data.view(getattr(torch, member.dtype)).view(member.shape)
 
+    def media(self, item: MediaItem, device: torch.device) -> DeviceMedia:
+        members = item.members.items()
+        return DeviceMedia(item, {name: upload(self.tensor(m), device) for name, m in members})
+
     def tokens(self, name: str) -> Tensor:
         return self.tensor(self.record.meta.members[name])
-
-
-def upload(values: Tensor, device: torch.device) -> Tensor:
-    """Without waiting: CUDA copies in the background only from pinned memory."""
-    if device.type == "cuda" and not values.is_pinned():
-        values = values.pin_memory()
-    return values.to(device, non_blocking=True)

@@ -8,18 +8,18 @@ from typing import Any, Literal
 import torch
 from msgspec.structs import replace
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader
 
 from mmprep.errors import SettingsError
-from mmprep.format.layouts import ModelInfo, Tiles
+from mmprep.format.layouts.base import upload
 from mmprep.format.manifest import Source
-from mmprep.format.meta import IGNORE, Document, MediaItem, TurnSpans
+from mmprep.format.meta import IGNORE, Document, MediaItem, TurnSpans, first_difference
+from mmprep.format.model import ModelInfo, TokenArray
 from mmprep.settings import suggest
 from mmprep.stream.batches import token_types
 from mmprep.stream.dataset import PackedDataset
-from mmprep.stream.expand import DeviceMedia, expand_all
-from mmprep.stream.pack import Pack, upload
+from mmprep.stream.media import expand_all
+from mmprep.stream.pack import Pack
 
 _ANSWERS = ("last", "all")
 
@@ -50,6 +50,8 @@ class _Prompt:
     ids: list[int]
     answer: list[int]
     media: list[MediaItem]
+    arrays: dict[str, Tensor]
+    """The family's own, as far as `ids` are the stored ones."""
 
 
 def prompt_batches(
@@ -87,6 +89,8 @@ def prompt_batches(
 def _prompts(pack: Pack, sources: Sequence[Source], every: bool) -> Iterator[_Prompt]:
     meta, lengths = pack.record.meta, pack.tokens("padded_seqlens").tolist()
     rows = (pack.tokens(name).split(lengths) for name in ("input_ids", "labels"))
+    names = [array.name for array in sources[0].model.family_arrays]
+    stored = {name: pack.tokens(name).split(lengths, -1) for name in names}
     for number, (document, tokens, labels) in enumerate(zip(meta.documents, *rows, strict=True)):
         if document.role == "rejected":
             continue
@@ -105,13 +109,13 @@ def _prompts(pack: Pack, sources: Sequence[Source], every: bool) -> Iterator[_Pr
             _require_own_encoding(document, media, source.model)
             asked = _asked(ids[:start], turn, source.model.prompt_ids)
             answer = ids[start : sum(turn.content)]
-            yield _Prompt(pack, document, source.name, asked, answer, media)
+            same = first_difference(asked, ids[:start]) if names else 0
+            arrays = {name: stored[name][number][..., :same] for name in names}
+            yield _Prompt(pack, document, source.name, asked, answer, media, arrays)
 
 
 def _require_own_encoding(document: Document, media: Sequence[MediaItem], model: ModelInfo) -> None:
-    layout = model.media.get("image")
-    tiles = [item.shape("pixels")[0] for item in media if item.kind == "image"]
-    if isinstance(layout, Tiles) and layout.documents_key and tiles == [1]:
+    if not model.stands_alone(media):
         raise SettingsError(
             f"a prompt of sample {document.id!r} has one of its images, and {model.name} encodes a "
             'lone image otherwise than several; use answers="last", or pack with --exclude-ids'
@@ -142,6 +146,9 @@ def _batch(
     inputs: dict[str, Any] = {"input_ids": ids, "attention_mask": mask}
     if model.mrope:
         inputs["mm_token_type_ids"] = token_types(ids, model)
+    for array in model.family_arrays:
+        padded = [_padded(p.arrays[array.name], array, len(p.ids), width) for p in prompts]
+        inputs[array.name] = upload(torch.stack(padded, -2), device)
     return Prompts(
         inputs | _media(prompts, model, device, dtype),
         [prompt.answer for prompt in prompts],
@@ -151,25 +158,27 @@ def _batch(
     )
 
 
+def _padded(stored: Tensor, array: TokenArray, length: int, width: int) -> Tensor:
+    """On the left to `width`. The tokens of a header that was not stored count as padding."""
+    values = torch.full(array.shape(width), array.padding or 0, dtype=torch.int64, device="cpu")
+    start, known = width - length, stored.shape[-1]
+    values[..., start : start + known] = stored
+    if array.padding is None and known:
+        values[..., start + known :] = stored.max() + 1 + torch.arange(length - known, device="cpu")
+    return values
+
+
 def _media(
     prompts: Sequence[_Prompt], model: ModelInfo, device: torch.device, dtype: torch.dtype
 ) -> dict[str, Tensor]:
-    items = [
-        DeviceMedia(
-            replace(meta, block=(row, *meta.block[1:])),
-            {name: upload(prompt.pack.tensor(own), device) for name, own in meta.members.items()},
-        )
+    rows = [
+        [prompt.pack.media(replace(m, block=(row, *m.block[1:])), device) for m in prompt.media]
         for row, prompt in enumerate(prompts)
-        for meta in prompt.media
     ]
-    tensors = expand_all(model.media, items, dtype)
-    layouts = model.media.values()
-    in_a_row = {own.values_key for own in layouts if isinstance(own, Tiles) and own.form == "row"}
-    for key in in_a_row & tensors.keys():
-        # Beam search repeats the first axis, so each prompt's tiles get a row, filled with zeros.
-        counts = [0] * len(prompts)
-        for item in items:
-            if model.media[item.meta.kind].values_key == key:
-                counts[item.meta.block[0]] += len(item.tensors["pixels"])
-        tensors[key] = pad_sequence(list(tensors[key][0].split(counts)), batch_first=True)
+    tensors = expand_all(model.media, [item for items in rows for item in items], dtype)
+    for key, layout in {layout.values_key: layout for layout in model.media.values()}.items():
+        if key in tensors:
+            kinds = [kind for kind in model.media if model.media[kind].values_key == key]
+            sharing = [[item for item in items if item.meta.kind in kinds] for items in rows]
+            tensors[key] = layout.by_prompt(tensors[key], sharing)
     return tensors

@@ -9,9 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mmprep.format.layouts import ModelInfo
+from mmprep.format.layouts.base import upload
 from mmprep.format.meta import IGNORE
-from mmprep.stream.pack import Pack, upload
+from mmprep.format.model import ModelInfo
+from mmprep.stream.pack import Pack
 from mmprep.stream.parallel.splits import Indices
 
 
@@ -27,51 +28,49 @@ def document_targets(packs: Sequence[Pack]) -> list[int]:
 
 @dataclass(frozen=True)
 class Row:
+    model: ModelInfo
     tokens: dict[str, Tensor]
-    """The shard's arrays that have one entry per token, as int64."""
+    """The model's per-token arrays, as int64."""
     lengths: list[int]
     padded_lengths: list[int]
     targets: list[int]
 
     @classmethod
     def join(cls, packs: Sequence[Pack], model: ModelInfo, device: torch.device) -> Self:
-        names = ["input_ids", "labels", "position_ids"] + ["mrope_position_ids"] * model.mrope
         tokens = {
             name: torch.cat([upload(pack.tokens(name), device) for pack in packs], -1).long()
-            for name in names
+            for name in (array.name for array in model.row_arrays)
         }
         lengths, padded = (
             [length for pack in packs for length in pack.tokens(name).tolist()]
             for name in ("seqlens", "padded_seqlens")
         )
-        return cls(tokens, lengths, padded, document_targets(packs))
+        return cls(model, tokens, lengths, padded, document_targets(packs))
 
-    def with_document(self, ids: list[int], length: int) -> Self:
-        """A further document without targets. `ids` include its padding."""
-        values = self.upload(np.array(ids))
-        positions = torch.arange(len(ids), device=values.device)
-        more = {
-            "input_ids": values,
-            "labels": torch.full_like(values, IGNORE),
-            "position_ids": positions,
-            "mrope_position_ids": positions.expand(3, -1),
-        }
-        tokens = {name: torch.cat([old, more[name]], -1) for name, old in self.tokens.items()}
-        return type(self)(
-            tokens, [*self.lengths, length], [*self.padded_lengths, len(ids)], [*self.targets, 0]
-        )
+    def with_dummies(self, placeholders: list[int], multiple: int) -> Self:
+        """With a further document of these ids, without targets, and padded to a `multiple`."""
+        length, tokens = len(placeholders), {}
+        padded = length + -length % multiple
+        for array in self.model.row_arrays:
+            values = np.empty(array.shape(padded), np.int64)
+            values[...] = np.arange(padded) if array.padding is None else array.padding
+            if array.name == "input_ids":
+                values[:length] = placeholders
+            elif array.dummy is not None:
+                values[..., :length] = array.dummy
+            tokens[array.name] = torch.cat([self.tokens[array.name], self.upload(values)], -1)
+        lengths = [*self.lengths, length], [*self.padded_lengths, padded]
+        return type(self)(self.model, tokens, *lengths, [*self.targets, 0])
 
     def collapsed(self, spans: Sequence[tuple[int, int, int]]) -> Self:
         """With one token for each span. Positions count the tokens that are left."""
-        short = collapse(self.padded_lengths, spans)
-        index, padded = self.upload(short.index.numpy()), np.array(short.padded_lengths)
-        tokens = {
-            name: self.tokens[name].index_select(0, index) for name in ("input_ids", "labels")
-        }
+        kept, padded_lengths = collapse(self.padded_lengths, spans)
+        index, padded = self.upload(kept), np.array(padded_lengths)
+        tokens = {name: values.index_select(-1, index) for name, values in self.tokens.items()}
         firsts = (padded.cumsum() - padded).repeat(padded)
         tokens["position_ids"] = self.upload(np.arange(len(firsts)) - firsts)
         lengths = (padded - self.padded_lengths + self.lengths).tolist()
-        return type(self)(tokens, lengths, short.padded_lengths, self.targets)
+        return type(self)(self.model, tokens, lengths, padded_lengths, self.targets)
 
     def starts(self) -> Indices:
         """Where each document starts, then where the row ends."""
@@ -93,26 +92,21 @@ class Row:
         return weights
 
 
-@dataclass(frozen=True)
-class Collapsed:
-    index: Tensor
-    """The places of the row that stay, on the host. Take them from ids, labels and positions."""
-    padded_lengths: list[int]
+def collapse(
+    padded_lengths: Sequence[int], spans: Iterable[tuple[int, int, int]]
+) -> tuple[Indices, list[int]]:
+    """The places that stay when each span keeps only its first token, and the new lengths.
 
+    A span is a document of the row, a start within it and a length. They come from the media
+    entries, since the ids cannot tell two adjacent runs from one.
 
-def collapse(padded_lengths: Sequence[int], spans: Iterable[tuple[int, int, int]]) -> Collapsed:
-    """Keep the first token of each span: a document of the row, a start within it and a length.
-
-    The spans come from the media entries, since the ids cannot tell two adjacent runs from one.
-
-    >>> short = collapse([4, 6], [(0, 1, 2), (1, 0, 2), (1, 2, 3)])
-    >>> short.index.tolist(), short.padded_lengths
-    ([0, 1, 3, 4, 6, 9], [3, 3])
+    >>> collapse([4, 6], [(0, 1, 2), (1, 0, 2), (1, 2, 3)])
+    (array([0, 1, 3, 4, 6, 9]), [3, 3])
     """
     starts, lengths = [0, *accumulate(padded_lengths)], list(padded_lengths)
-    keep = torch.ones(starts[-1], dtype=torch.bool, device="cpu")
+    keep = np.ones(starts[-1], bool)
     for document, start, length in spans:
         first = starts[document] + start
         keep[first + 1 : first + length] = False
         lengths[document] -= max(0, length - 1)
-    return Collapsed(keep.nonzero().flatten(), lengths)
+    return np.flatnonzero(keep), lengths

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from mmprep.errors import SettingsError
-from mmprep.format.layouts import MelWindows, ModelInfo, Tiles
+from mmprep.format.layouts import DeviceMedia
 from mmprep.format.manifest import digest
 from mmprep.format.meta import MediaItem
+from mmprep.format.model import ModelInfo
 from mmprep.settings import suggest
-from mmprep.stream.expand import DeviceMedia
 from mmprep.stream.pack import Pack
 
 Function = Callable[[Tensor], Tensor]
@@ -28,7 +28,7 @@ class SeededTransform:
             what = "is generation data" if model.generation else "has no media"
             raise SettingsError(f"the data for {model.name} {what}; remove media_transform")
         if not isinstance(given, Mapping):
-            if len({isinstance(layout, MelWindows) for layout in model.media.values()}) > 1:
+            if len({layout.holds for layout in model.media.values()}) > 1:
                 raise SettingsError(
                     f"{model.name} takes pictures and sound; give media_transform by kind, "
                     'as in {"image": jitter, "audio": mask}'
@@ -43,7 +43,7 @@ class SeededTransform:
         self._functions = dict(given)
 
     def __call__(self, pack: Pack, item: DeviceMedia) -> DeviceMedia:
-        meta, tensors = item.meta, dict(item.tensors)
+        meta = item.meta
         if (function := self._functions.get(meta.kind)) is None:
             return item
         layout, (seed, sample) = self._layouts[meta.kind], _identity(pack, meta)
@@ -54,19 +54,7 @@ class SeededTransform:
             _require_alike(result, values, f"the {meta.kind} of sample {sample!r}")
             return result
 
-        if isinstance(layout, MelWindows):
-            # Without the frames after the sound, since the last of them becomes all the padding.
-            valid = [torch.arange(layout.stored_frames(n)) < n for n in meta.window_frames or ()]
-            columns = torch.cat(valid).nonzero().flatten().to(tensors["mel"].device)
-            mel = tensors["mel"].float()
-            tensors["mel"] = mel.index_copy(1, columns, changed(mel[:, columns]).float())
-        else:
-            towers = layout.towers if isinstance(layout, Tiles) else ()
-            for name in ("pixels", *(tower.member for tower in towers)):
-                # A copy, since on the CPU this is the pack's own memory.
-                pixels = tensors[name].permute(0, 3, 1, 2).clone()
-                tensors[name] = changed(pixels).permute(0, 2, 3, 1).contiguous()
-        return DeviceMedia(meta, tensors)
+        return layout.augmented(item, changed)
 
 
 def _identity(pack: Pack, meta: MediaItem) -> tuple[int, str]:

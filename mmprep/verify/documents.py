@@ -8,9 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mmprep.format import generation
-from mmprep.format.layouts import ModelInfo, Patches
-from mmprep.format.meta import IGNORE, Document, MediaItem
-from mmprep.verify.features import feature_problems, tensors_of
+from mmprep.format.compact import ORIGINAL
+from mmprep.format.layouts import Misshapen
+from mmprep.format.meta import DECODED, IGNORE, Document, MediaItem
+from mmprep.format.model import ModelInfo
 from mmprep.verify.walk import Arrays
 
 Numbered = Sequence[tuple[int, MediaItem]]
@@ -31,6 +32,12 @@ def document_problems(
     if (positions := tokens.get("position_ids")) is not None:
         wrong = positions != np.arange(len(ids))
         yield from _first(wrong, "positions do not restart and count on")
+    for array in model.family_arrays:
+        values, padding = tokens[array.name], array.padding
+        if padding is None:
+            padding = values[..., :length].max() + 1 + np.arange(len(ids) - length)
+        wrong = np.atleast_2d(values[..., length:] != padding).sum(axis=0) > 0
+        yield from _first(wrong, f"{array.name} is not padded as the model says", length)
     if model.generation:
         yield from _first(targets, "generation data has a target")
         yield from _generation_problems(media, model.generation)
@@ -53,7 +60,7 @@ def document_problems(
             expected[run] = True
         _, start, size = item.block
         yield from _first(targets[start : start + size], f"media {number} is a target", start)
-        yield from (f"media {number} {problem}" for problem in feature_problems(item, models))
+        yield from (f"media {number} {problem}" for problem in _feature_problems(item, models))
     starts = [item.block[1] for _, item in media]
     if starts != sorted(starts):
         yield "its media are not in token order"
@@ -94,15 +101,29 @@ def _misplaced(item: MediaItem, length: int, model: ModelInfo) -> str | None:
     return None if inside and 0 <= first <= length - size else "has spans outside its document"
 
 
+def _feature_problems(item: MediaItem, models: Sequence[ModelInfo]) -> Iterator[str]:
+    """`models` are those of a mixture's inputs: one layout, but perhaps tiled in several ways."""
+    if item.encoding not in (DECODED, ORIGINAL):
+        yield f"has the encoding {item.encoding!r}, unknown to this release"
+        return
+    layout, tokens = models[0].media[item.kind], sum(length for _, _, length in item.spans)
+    try:
+        rows = [layout.feature_count(item, model.processor.get(item.kind, {})) for model in models]
+    except Misshapen as error:
+        yield str(error)
+    else:
+        if tokens not in rows:
+            yield f"has {tokens} placeholders, but its tensors give {rows[0]} features"
+
+
 def _mrope_problems(positions: NDArray[Any], media: Numbered, model: ModelInfo) -> Iterator[str]:
     """Text, padding and each run's first token go on from the largest position so far."""
     cursor = np.append(0, np.maximum.accumulate(positions.max(axis=0))[:-1] + 1)
     expected = np.tile(cursor, (3, 1))
     for _, item in media:
-        layout = model.media[item.kind]
-        if not (isinstance(layout, Patches) and item.grid and len(item.grid) == 3):
+        if not (grid := model.media[item.kind].merged_grid(item)):
             continue
-        rows, columns = (max(1, side // layout.merge_size) for side in item.grid[1:])
+        rows, columns = grid
         for _, start, size in item.spans:
             run, place = slice(start, start + size), np.arange(size)
             if size:
@@ -118,7 +139,7 @@ def _mrope_problems(positions: NDArray[Any], media: Numbered, model: ModelInfo) 
 def _generation_problems(media: Numbered, info: generation.GenerationInfo) -> Iterator[str]:
     sizes = set()
     for number, item in media:
-        shapes = {name: shape for name, (_, shape) in tensors_of(item).items()}
+        shapes = {name: shape for name, (_, shape) in item.tensor_types().items()}
         if item.spans:
             yield f"media {number} has placeholders, which generation data does not"
         if item.kind == generation.FEATURES:

@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
 
-from mmprep.format.layouts import ModelInfo
 from mmprep.format.manifest import EncodeManifest, PackManifest
-from mmprep.format.meta import Document, MediaItem, Meta
+from mmprep.format.meta import Document, Meta, vision_patches
+from mmprep.format.model import ModelInfo, TokenArray
 from mmprep.settings import flag
 from mmprep.verify.documents import document_problems
 from mmprep.verify.walk import Arrays
@@ -17,15 +17,11 @@ def describe(document: Document) -> str:
     return f"id {document.id}{role}, {document.source}:{document.record}"
 
 
-def vision_patches(media: Sequence[MediaItem]) -> int:
-    return sum(item.cost for item in media if item.kind in ("image", "video"))
-
-
 def encoded_problems(meta: Meta, arrays: Arrays, manifest: EncodeManifest) -> Iterator[str]:
     length = arrays["input_ids"].size if "input_ids" in arrays else 0
     if len(meta.documents) != 1 or not length:
         yield f"it has {len(meta.documents)} documents and {length} tokens"
-    elif problems := _misshapen(arrays, _token_shapes(length, manifest.model)):
+    elif problems := _misshapen(arrays, _shapes(manifest.model.document_arrays, length)):
         yield from problems
     else:
         yield from _each_document(meta, arrays, [length], [length], [manifest.model])
@@ -33,8 +29,8 @@ def encoded_problems(meta: Meta, arrays: Arrays, manifest: EncodeManifest) -> It
 
 def pack_problems(meta: Meta, arrays: Arrays, manifest: PackManifest) -> Iterator[str]:
     size, count = manifest.seq_len, len(meta.documents)
-    shapes = _token_shapes(size, manifest.model)
-    shapes |= {"position_ids": (size,), "seqlens": (count,), "padded_seqlens": (count,)}
+    shapes = _shapes(manifest.model.row_arrays, size)
+    shapes |= {"seqlens": (count,), "padded_seqlens": (count,)}
     if problems := _misshapen(arrays, shapes):
         yield from problems
         return
@@ -64,9 +60,8 @@ def count_samples(documents: Sequence[Document]) -> int:
     return sum(document.role != "rejected" for document in documents)
 
 
-def _token_shapes(size: int, model: ModelInfo) -> dict[str, tuple[int, ...]]:
-    shapes: dict[str, tuple[int, ...]] = {"input_ids": (size,), "labels": (size,)}
-    return shapes | {"mrope_position_ids": (3, size)} if model.mrope else shapes
+def _shapes(arrays: Sequence[TokenArray], tokens: int) -> dict[str, tuple[int, ...]]:
+    return {array.name: array.shape(tokens) for array in arrays}
 
 
 def _misshapen(arrays: Arrays, shapes: dict[str, tuple[int, ...]]) -> list[str]:

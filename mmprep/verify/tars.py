@@ -13,7 +13,7 @@ from mmprep import storage
 from mmprep.errors import RunError
 from mmprep.format.encoded import IndexRow, index_name, is_nameless, read_index
 from mmprep.format.manifest import MANIFEST, EncodeManifest, File, PackManifest
-from mmprep.format.meta import IGNORE, Document, Meta
+from mmprep.format.meta import IGNORE, Document, Meta, vision_patches
 from mmprep.format.shards import VALIDATION, offsets_name, pack_key, read_offsets
 from mmprep.verify import records
 from mmprep.verify.files import Fault, compare, unreadable
@@ -190,7 +190,7 @@ def _index_facts(entry: TarRecord, meta: Meta, arrays: Arrays) -> dict[str, Any]
         "targets": _targets(arrays),
         "media_items": len(meta.media),
         "media_cost": sum(item.cost for item in meta.media),
-        "vision_patches": records.vision_patches(meta.media),
+        "vision_patches": vision_patches(meta.media),
         "media_refs": [item.ref for item in meta.media],
         "head_size": entry.members[len(meta.members)].end - entry.offset,
     }

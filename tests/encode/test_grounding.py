@@ -15,7 +15,7 @@ from mmprep.encode.grounding import note_doubts
 from mmprep.encode.sample import encode_sample
 from mmprep.errors import SettingsError
 from mmprep.format.compact import Resize
-from mmprep.models.model import Context, EncodedMedia
+from mmprep.models.parts.base import Context, EncodedMedia
 from mmprep.sample import Box, Image, Points, Video
 from tests.support.checkpoints import DINO, SIGLIP, byte_tokenizer
 from tests.support.encoding import (
@@ -234,7 +234,7 @@ def test_doubtful_coordinates_are_counted(model, marked, tmp_path):
         assert not notes(Image(str(exact)), text)
     thinking = [turn("assistant", "There.", reasoning_content=JSON)]
     resized, found = EncodedMedia("", [], {}, 0, {"source_size": (9, 9)}, plan=HALVED), set()
-    note_doubts(thinking, [(resized, Context())], model("qwen2_5_vl"), found)
+    note_doubts(thinking, [resized], [Context()], model("qwen2_5_vl"), found)
     assert named(found, "the image was resized")
     assert not notes(marked(), '{"bbox_2d": ', CAT, "}")
     assert named(notes(marked(6), CAT), "EXIF", "--box-grid")

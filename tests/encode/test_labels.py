@@ -8,7 +8,7 @@ import pytest
 import transformers as tf
 from tokenizers.processors import TemplateProcessing
 
-from mmprep.encode.checks import MAX_CHARACTERS
+from mmprep.encode.conversation import MAX_CHARACTERS
 from mmprep.sample import Audio, Image, Text, Video
 from tests.support.encoding import load, reason, run, sample, with_template
 from tests.support.media import write_image, write_sound, write_video

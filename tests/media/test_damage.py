@@ -9,13 +9,17 @@ import pytest
 from mmprep.errors import BadSample
 from mmprep.media.audio import read_audio
 from mmprep.media.image import read_image
-from mmprep.media.video import Sampling, read_video
+from tests.support.decoding import decode
 from tests.support.media import write_image, write_sound, write_video
 
-ENDS = Sampling(lambda timeline: sorted({0, len(timeline) - 1}), lambda *_: (28, 28), "bicubic")
+
+def read_ends(path):
+    return decode(path, lambda timeline: sorted({0, len(timeline) - 1}))
+
+
 KINDS = [
     ("jpg png webp gif tiff avif qoi tga pcx sgi dds", write_image, read_image),
-    ("mp4 ts mkv avi", lambda path: write_video(path, 26), lambda path: read_video(path, ENDS)),
+    ("mp4 ts mkv avi", lambda path: write_video(path, 26), read_ends),
     ("wav flac mp3 ogg", write_sound, lambda path: read_audio(path, 16000, 480_000)),
 ]
 

@@ -13,11 +13,20 @@ import pytest
 import soundfile
 
 from mmprep.errors import BadSample
+from mmprep.format.layouts import Normalisation
 from mmprep.media import faults
-from mmprep.media.audio import peak_normalised, read_audio
+from mmprep.media.audio import read_audio
+from mmprep.media.audio.decode import peak_normalised
 from mmprep.media.image import read_image
-from mmprep.media.video import Sampling, image_as_video, read_video
+from mmprep.media.video import image_as_video
+from mmprep.media.video.sampling import FrameRule
+from mmprep.models.model import Context
+from mmprep.models.parts.frames import Frames
+from mmprep.models.parts.markup import Markup
+from mmprep.models.parts.squares import Square
+from mmprep.models.parts.tiles import TiledVideo, tiles_for
 from mmprep.sample import Audio, Image, Video
+from tests.support.decoding import decode
 from tests.support.media import (
     all_frames,
     cut,
@@ -34,7 +43,7 @@ def frames(video, indices=None, decoder="av"):
     def choose(timeline):
         return list(range(len(timeline))) if indices is None else indices
 
-    return read_video(video, Sampling(choose, lambda size, _: size, "bicubic"), decoder)
+    return decode(video, choose, decoder)
 
 
 def wave(audio):
@@ -206,9 +215,13 @@ def test_limits_are_checked_before_anything_is_allocated(tmp_path, monkeypatch):
             header = {"descr": "|u1", "fortran_order": False, "shape": shape}
             np.lib.format.write_array_header_1_0(file, header)
         assert refusal(frames, Video(str(tmp_path / "a.npy"))).startswith("too_large")
-    huge = Sampling(lambda _: list(range(40)), lambda *_: (9000, 9000), "bicubic")
+    square = Square(9000, 14, Normalisation(1, (0, 0, 0), (1, 1, 1)), "bicubic")
+    markup, forty = Markup("<video>"), Frames(FrameRule.of("uniform", max_frames=40))
+    huge = TiledVideo(
+        markup.placeholder(), tiles_for(square, 1), squares=(square,), markup=markup, frames=forty
+    )
     path = write_video(tmp_path / "a.mp4")
-    assert "40 picture(s) of 9000x9000" in refusal(lambda video: read_video(video, huge), path)
+    assert "40 picture(s) of 9000x9000" in refusal(lambda v: huge.encode(Video(v), Context()), path)
     monkeypatch.setattr(faults, "MAX_SOUND_SAMPLES", 9000)
     for name in ("a.wav", "a.mp3"):
         assert refusal(wave, write_sound(tmp_path / name)).startswith("too_large")
@@ -236,13 +249,16 @@ def test_decord_gives_the_same_frames_or_refuses(tmp_path):
 def test_decord_agrees_with_av_on_the_real_videos_that_it_takes():
     pytest.importorskip("decord")
     taken = 0
+
+    def three(timeline):
+        return [0, len(timeline) // 2, len(timeline) - 1]
+
     for path in sorted(map(str, DATA.rglob("*.mp4"))):
-        sampling = Sampling(lambda t: [0, len(t) // 2, len(t) - 1], lambda s, _: s, "bicubic")
         try:
-            theirs = read_video(path, sampling, "decord")
+            theirs = decode(path, three, "decord")
         except BadSample as error:
             assert error.reason == "unsupported_media", path
             continue
-        assert np.array_equal(theirs.pixels, read_video(path, sampling).pixels), path
+        assert np.array_equal(theirs.pixels, decode(path, three).pixels), path
         taken += 1
     assert taken >= 4

@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 from mmprep.errors import BadSample
-from mmprep.media.video import Sampling, coded, read_video
+from mmprep.media.video import coded
+from tests.support.decoding import decode
 from tests.support.media import all_frames, cut, write_image, write_sound, write_video
 from tests.support.pipeline import DATA, needs_data
 
@@ -32,8 +33,7 @@ FILES = {
 
 
 def read(path, choose=lambda count: list(range(count))):
-    sampling = Sampling(lambda timeline: choose(len(timeline)), lambda size, _: size, "bicubic")
-    return read_video(str(path), sampling)
+    return decode(str(path), lambda timeline: choose(len(timeline)))
 
 
 def assert_as_sequential(path, trials=6):

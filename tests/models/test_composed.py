@@ -14,7 +14,7 @@ from mmprep import Collator, PackedDataset
 from mmprep.errors import SettingsError
 from mmprep.media.geometry import patch_aligned_size
 from mmprep.media.resize import centred
-from mmprep.models.model import Context
+from mmprep.models.parts.base import Context
 from mmprep.sample import Audio, Box, Image, Points, Video
 from mmprep.stream.row import collapse
 from tests.support.checkpoints import DINO, SIGLIP, WHISPER, byte_tokenizer
@@ -336,10 +336,10 @@ def test_packs_count_sentinels_in_full_and_can_be_collapsed(tokenizer, photo, vi
         (1, 0)
     ] * 3
     lengths = batch["cu_seq_lens_q"].diff().tolist()
-    short = collapse(lengths, [span for item in meta.media for span in item.spans])
-    ids, labels = batch["input_ids"][0, short.index], batch["labels"][0, short.index]
+    kept, short_lengths = collapse(lengths, [span for item in meta.media for span in item.spans])
+    ids, labels = batch["input_ids"][0, kept], batch["labels"][0, kept]
     assert sorted(ids[ids < 0].tolist()) == [-300, -200, -200]
-    assert sum(short.padded_lengths) == len(ids) == 128 - 100 + 3
+    assert sum(short_lengths) == len(ids) == 128 - 100 + 3
     assert labels[labels != -100].tolist() == [97, 257] * 3
 
 

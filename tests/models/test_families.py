@@ -1,64 +1,206 @@
-"""Another package's family, through the real command and its worker process."""
+"""A family with a new layout and new per-token arrays, from one file of another package."""
 
+import importlib
 import json
 import os
-import shutil
+from dataclasses import replace
 
+import numpy as np
 import pytest
+import torch
+from PIL import Image
 
-from mmprep.errors import SettingsError
+from mmprep import Collator, PackedDataset, prompt_batches
+from mmprep.errors import RunError, SettingsError
+from mmprep.format.layouts import Layout
+from mmprep.format.model import TokenArray
 from mmprep.models.families import all_families
+from mmprep.verify.command import verify
 from tests.support.media import write_image
-from tests.support.pipeline import ROOT, chat, command, ingest, read_tars, write_jsonl
+from tests.support.pipeline import (
+    ROOT,
+    chat,
+    command,
+    encoded,
+    pack,
+    read_tars,
+    write_jsonl,
+)
+from tests.support.plugins import install, retyped
 
-PACKAGE = """
-from dataclasses import dataclass
-
-from mmprep.chat.segments import Placeholder
-from mmprep.format.layouts import Normalisation, Tiles
-from mmprep.media.image import read_image
-from mmprep.models.model import EncodedMedia, Family, MediaPart
-
-
-@dataclass(frozen=True)
-class Corner(MediaPart):
-    def encode(self, media, context):
-        return EncodedMedia("<image>", [3], {"pixels": read_image(media)[None, :2, :2]}, 1, {})
+HEIGHTS = {"one": [5], "two": [3, 7], "none": []}
+REGISTERED = {"families": ["stripes = stripes:STRIPES"], "layouts": ["stripes = stripes:Stripes"]}
 
 
-def media(checkpoint):
-    layout = Tiles(0, "pixel_values", Normalisation(1, (0, 0, 0), (1, 1, 1)), 2, 3)
-    return {"image": Corner(Placeholder("<image>"), layout)}
+@pytest.fixture(scope="module")
+def work(tmp_path_factory, standin):
+    """A folder with the package, its checkpoint and its samples."""
+    folder = tmp_path_factory.mktemp("stripes")
+    install(folder / "site", "stripes", **REGISTERED)
+    retyped(standin("llava").path, folder / "model", "llava_next")
+    images = {h: write_image(folder / f"{h}.png", 9, h, seed=h) for h in (3, 5, 7)}
+    records = [
+        chat([*(("image", images[h]) for h in heights), "What is shown?"], "Stripes.", id=name)
+        for name, heights in HEIGHTS.items()
+    ]
+    write_jsonl(folder / "records.jsonl", records)
+    return folder
 
 
-CORNERS = Family("corners", ("llava_next",), media)
-"""
+@pytest.fixture
+def stripes(work, monkeypatch):
+    monkeypatch.syspath_prepend(work / "site")
+    return importlib.import_module("stripes")
 
 
-def install(folder, target):
-    (folder / "corners-1.dist-info").mkdir(parents=True)
-    (folder / "corners-1.dist-info" / "METADATA").write_text("Name: corners\nVersion: 1\n")
-    entries = f"[mmprep.families]\ncorners = {target}\n"
-    (folder / "corners-1.dist-info" / "entry_points.txt").write_text(entries)
-    (folder / "corners.py").write_text(PACKAGE)
-    return str(folder)
+@pytest.fixture(scope="module")
+def shards(work):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(work / "site")
+        pack(encode_records(work, work), work / "shards", seq_len=512, align=4)
+    return work / "shards"
 
 
-def test_another_package_can_register_a_family(standin, tmp_path):
-    model = shutil.copytree(standin("llava").path, tmp_path / "model")
-    (model / "config.json").write_text(json.dumps({"model_type": "llava_next"}))
-    record = chat([("image", write_image(tmp_path / "a.png")), "q"], "a")
-    ingest(write_jsonl(tmp_path / "a.jsonl", [record]), tmp_path / "samples")
-    path = os.pathsep.join([install(tmp_path / "site", "corners:CORNERS"), str(ROOT)])
-    line = ["encode", tmp_path / "samples", "-o", tmp_path / "out", "--model", model]
-    result = command(*line, "--workers", 1, env={**os.environ, "PYTHONPATH": path})
-    assert result.returncode == 0, result.stderr
-    (stored,) = read_tars(tmp_path / "out")
-    assert stored["media-00000-pixels.npy"].shape == (1, 2, 2, 3)
-    assert (stored["input_ids.npy"] == standin("llava").processor.image_token_id).sum() == 3
+def encode_records(work, folder):
+    records = map(json.loads, (work / "records.jsonl").read_text().splitlines())
+    return encoded(folder, list(records), str(work / "model"))
+
+
+def expected_numbers(ids, image_id, heights):
+    numbers = torch.zeros_like(ids)
+    numbers[ids == image_id] = torch.tensor(
+        [n + 1 for n, h in enumerate(heights) for _ in range(h)]
+    ).long()
+    return numbers
+
+
+def stored_documents(shards):
+    (row,) = read_tars(shards)
+    names = [document["id"] for document in row["meta.json"]["documents"]]
+    return names, row["seqlens.npy"].tolist(), row["padded_seqlens.npy"].tolist()
+
+
+def test_the_batch_has_its_tensors_and_its_arrays_with_their_padding(
+    shards, stripes, work, standin
+):
+    dataset, image_id = PackedDataset(shards), standin("llava").processor.image_token_id
+    batch = Collator(dataset)(dataset[0])
+    names, lengths, padded = stored_documents(shards)
+    rows = [np.asarray(Image.open(work / f"{h}.png"))[:, :4] for n in names for h in HEIGHTS[n]]
+    assert torch.equal(
+        batch["stripe_values"], torch.from_numpy(np.concatenate(rows)).flatten(1) / 255
+    )
+    pieces = (batch[key][0].split(padded) for key in ("input_ids", "image_numbers"))
+    for name, length, ids, numbers in zip(names, lengths, *pieces, strict=True):
+        assert torch.equal(
+            numbers[:length], expected_numbers(ids[:length], image_id, HEIGHTS[name])
+        )
+        assert (numbers[length:] == -1).all()
+    assert padded != lengths
+    assert torch.equal(batch["counters"], batch["position_ids"].expand(2, 1, -1))
+
+
+def test_every_kind_of_batch_keeps_the_arrays_beside_their_tokens(shards, stripes, standin):
+    dataset, image_id = PackedDataset(shards), standin("llava").processor.image_token_id
+    kinds = [{"trainer": "padded"}, {"trainer": "megatron"}]
+    kinds += [{"split": "zigzag", "sp_size": 2, "sp_rank": rank} for rank in range(2)]
+    batches = [Collator(dataset, **options)(dataset[0]) for options in kinds]
+    (prompts,) = prompt_batches(dataset)
+    for batch in [*batches, prompts.inputs]:
+        ids = batch.get("input_ids", batch.get("tokens"))
+        assert torch.equal(batch["image_numbers"] > 0, ids == image_id)
+        assert batch["counters"].shape == (2, *ids.shape)
+    for batch in (batches[0], prompts.inputs):
+        mask = batch["attention_mask"]
+        assert (batch["image_numbers"][mask == 0] == -1).all()
+        assert torch.equal(batch["counters"][1][mask == 1], (mask.cumsum(1) - 1)[mask == 1])
+    with pytest.raises(SettingsError, match="positions each placeholder"):
+        Collator(dataset, collapse=True)
+
+
+def test_a_dummy_and_a_cut_keep_the_arrays_right(stripes, work, tmp_path):
+    record = chat("word " * 60, "word " * 60)
+    folder = encoded(tmp_path, [record], str(work / "model"))
+    assert pack(folder, tmp_path / "shards", seq_len=64, overlong="proportional").cuts.samples == 1
+    dataset = PackedDataset(tmp_path / "shards")
+    batch = Collator(dataset, dummy_media=True)(dataset[0])
+    assert batch["stripe_values"].shape == (1, 12)
+    assert batch["image_numbers"][0].tolist() == [0] * 64 + [1]
+    assert batch["counters"][1, 0].tolist() == [*range(64), 0]
+
+
+def test_verify_holds_it_to_its_own_layout_and_padding(shards, stripes):
+    assert "is whole" in verify(str(shards), print)[0]
+    text = (shards / "manifest.json").read_text()
+    for old, new, fault in (
+        ('"width": 4', '"width": 5', "is 4 wide"),
+        ('"padding": -1', '"padding": 7', "image_numbers is not padded as the model says"),
+    ):
+        (shards / "manifest.json").write_text(text.replace(old, new))
+        faults = []
+        try:
+            with pytest.raises(RunError):
+                verify(str(shards), faults.append)
+        finally:
+            (shards / "manifest.json").write_text(text)
+        assert any(fault in found.message for found in faults)
+
+
+@pytest.mark.slow
+def test_the_commands_find_it_through_its_entry_points(work, shards, tmp_path):
+    installed = {
+        "env": {**os.environ, "PYTHONPATH": os.pathsep.join([str(work / "site"), str(ROOT)])}
+    }
+    for line in (
+        ("encode", work / "samples", "-o", tmp_path / "encoded", "--model", work / "model"),
+        ("pack", tmp_path / "encoded", "-o", tmp_path / "shards", "--seq-len", 512, "--align", 4),
+        ("verify", tmp_path / "shards"),
+        ("inspect", tmp_path / "shards", "--html", tmp_path / "page.html"),
+    ):
+        result = command(*line, **installed)
+        assert result.returncode == 0, result.stdout + result.stderr
+    name = "shard-000000.tar"
+    assert (tmp_path / "shards" / name).read_bytes() == (shards / name).read_bytes()
+    assert (tmp_path / "page.html").read_text().count("the stripes") >= 3
+    assert "rows [5, 4, 3]" in command("inspect", shards, "--id", "one", **installed).stdout
+
+
+def test_a_reader_without_the_package_refuses_its_shards(shards):
+    requires = json.loads((shards / "manifest.json").read_text())["requires"]
+    assert requires == ["layout:stripes", "token-arrays"]
+    with pytest.raises(SettingsError, match=r"shards cannot be opened: .*'stripes'.*install the"):
+        PackedDataset(shards)
+
+
+@pytest.mark.parametrize(
+    ("arrays", "message"),
+    [
+        ({TokenArray("labels"): None}, "names a per-token array 'labels'"),
+        ({TokenArray("A.b"): None}, "names a per-token array 'A.b'"),
+        ({TokenArray("short"): lambda ids, *_: ids[1:]}, "the family made short as"),
+        ({TokenArray("halves"): lambda ids, *_: ids / 2}, "the family made halves as float64"),
+    ],
+)
+def test_a_wrong_array_stops_the_run(arrays, message, stripes, work, tmp_path, monkeypatch):
+    monkeypatch.setattr(stripes, "STRIPES", replace(stripes.STRIPES, token_arrays=arrays))
+    with pytest.raises(SettingsError, match=message):
+        encode_records(work, tmp_path)
+
+
+def test_a_layout_that_readers_could_not_use_stops_the_run(stripes, work, tmp_path, monkeypatch):
+    monkeypatch.setattr(stripes.Stripes, "dummy", Layout.dummy)
+    with pytest.raises(SettingsError, match="Stripes lacks `dummy`"):
+        encode_records(work, tmp_path)
+
+
+def test_a_layout_must_be_registered(work, tmp_path, monkeypatch):
+    site = install(tmp_path / "site", "stripes", families=REGISTERED["families"])
+    monkeypatch.syspath_prepend(site)
+    with pytest.raises(SettingsError, match=r"'stripes' is unknown.*mmprep\.layouts"):
+        encode_records(work, tmp_path)
 
 
 def test_a_broken_registration_is_named(tmp_path, monkeypatch):
-    monkeypatch.syspath_prepend(install(tmp_path, "json:dumps"))
+    monkeypatch.syspath_prepend(install(tmp_path, families=["corners = json:dumps"]))
     with pytest.raises(SettingsError, match=r"'corners'.*json:dumps.*not a Family"):
         all_families()

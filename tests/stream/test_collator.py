@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 
 from mmprep import Collator, PackedDataset, batch_loss
 from mmprep.errors import SettingsError
-from mmprep.stream.expand import from_host
+from mmprep.format.layouts.base import from_host
 from tests.support.drawn import IMAGE, random_pages, write_encoded
 from tests.support.pipeline import chat, encoded, pack
 

@@ -6,9 +6,10 @@ import numpy as np
 
 from mmprep import storage
 from mmprep.format.encoded import IndexRow, dump_index
-from mmprep.format.layouts import ModelInfo, Normalisation, Tiles
+from mmprep.format.layouts import Normalisation, Tiles
 from mmprep.format.manifest import Counts, EncodeManifest, File, dump_manifest
 from mmprep.format.meta import Document, MediaItem, Meta, TurnSpans
+from mmprep.format.model import ModelInfo
 from mmprep.format.records import (
     ArrayMember,
     end_tar,

@@ -11,10 +11,11 @@ import torch
 from mmprep.chat.spans import find_framing
 from mmprep.encode.sample import encode_sample
 from mmprep.errors import BadSample
+from mmprep.format.layouts import DeviceMedia
 from mmprep.models.load import load_model
 from mmprep.models.settings import ModelSettings
 from mmprep.sample import Sample, Text, Turn
-from mmprep.stream.expand import DeviceMedia, expand_all
+from mmprep.stream.media import expand_all
 
 
 def load(path, **settings):

@@ -17,7 +17,7 @@ SHARD = "shard-000000.tar"
 @pytest.fixture(scope="module", autouse=True)
 def load_each_checkpoint_once():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(parity, "Reference", cache(parity.Reference))
+        patch.setattr(parity, "ReferenceProcessor", cache(parity.ReferenceProcessor))
         yield
 
 

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
@@ -14,7 +13,6 @@ from mmprep.format.meta import Mark
 
 LARGE, SMALL = 640, 240
 """The longest side, in pixels."""
-FRAMES = 8
 
 
 @dataclass
@@ -36,10 +34,6 @@ class Figure:
         uri = "data:image/jpeg;base64," + base64.b64encode(data.getvalue()).decode()
         return cls(uri, *image.size, caption, role)
 
-    @classmethod
-    def small(cls, pixels: NDArray[Any], caption: str) -> Self:
-        return cls.of(shrunk(pixels, SMALL), caption, "small")
-
 
 @dataclass
 class Gallery:
@@ -55,11 +49,3 @@ def shrunk(pixels: NDArray[Any], side: int) -> Image.Image:
     image = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels).convert("RGB")
     image.thumbnail((side, side), Image.Resampling.LANCZOS)
     return image
-
-
-def evenly(count: int, most: int) -> list[int]:
-    """
-    >>> evenly(10, 4), evenly(2, 4)
-    ([0, 3, 6, 9], [0, 1])
-    """
-    return list(np.linspace(0, count - 1, min(count, most)).round().astype(int).tolist())

@@ -9,12 +9,12 @@ import jinja2
 from markupsafe import Markup
 
 from mmprep import __version__
+from mmprep.format.layouts.base import evenly
 from mmprep.format.manifest import Manifest, PackManifest
 from mmprep.inspect import summary
 from mmprep.inspect.blocks import Block, Shares, percent
 from mmprep.inspect.html import strips
 from mmprep.inspect.html.cards import cards, first, varied
-from mmprep.inspect.html.figures import evenly
 from mmprep.inspect.lookup import Chosen, InspectedDocument, read_pack
 from mmprep.inspect.outputs import StageOutput
 from mmprep.inspect.transcript import visible

@@ -7,8 +7,9 @@ from PIL import Image as Picture
 
 from mmprep import storage
 from mmprep.errors import BadSample, RunError
+from mmprep.format.layouts.base import PREVIEW_FRAMES, evenly
 from mmprep.format.meta import Mark
-from mmprep.inspect.html.figures import FRAMES, LARGE, SMALL, Figure, Gallery, evenly, shrunk
+from mmprep.inspect.html.figures import LARGE, SMALL, Figure, Gallery, shrunk
 from mmprep.inspect.transcript import describe_part
 from mmprep.media.audio import read_audio
 from mmprep.media.image import read_image
@@ -45,7 +46,7 @@ def _figures(media: Media, prompts: list[Box | Points]) -> list[Figure]:
 
         clip = read_frames(
             media,
-            lambda timeline: evenly(len(timeline), FRAMES),
+            lambda timeline: evenly(len(timeline), PREVIEW_FRAMES),
             lambda frames, _: [shrunk(frame, SMALL) for frame in frames],
         )
         times = (f"{clip.timeline.seconds(index):.2f} s" for index in clip.indices)

@@ -9,11 +9,11 @@ import torch
 from numpy.typing import NDArray
 
 from mmprep.format.compact import MelRecipe
-from mmprep.format.layouts import stored_frames
+from mmprep.format.layouts.mel_windows import stored_frames
 from mmprep.media import faults
-from mmprep.media.audio import Wave, peak_normalised, read_audio, to_int16
+from mmprep.media.audio import read_audio
+from mmprep.media.audio.decode import Wave, peak_normalised, to_int16
 from mmprep.media.geometry import window_starts
-from mmprep.media.source import name_of
 from mmprep.sample import Audio
 
 _BANDS_AT_ONCE = 16
@@ -78,28 +78,34 @@ def _filters(packed: bytes, bands: int) -> MelFilters:
     return MelFilters(np.frombuffer(zlib.decompress(packed), "<f4").reshape(bands, -1))
 
 
-def read_wave(source: Audio, sound: MelRecipe) -> tuple[Wave, bool]:
+def read_wave(source: Audio, recipe: MelRecipe) -> tuple[Wave, bool]:
     """The samples, and whether the sound went on after them."""
-    wave, cut = read_audio(source, sound.rate, sound.longest)
-    if sound.level != "keep":
+    wave, cut = read_audio(source, recipe.rate, recipe.longest)
+    if recipe.level != "keep":
         wave = peak_normalised(wave)
-    if sound.level == "peak-int16":
+    if recipe.level == "peak-int16":
         wave = to_int16(wave).astype(np.float32) / np.float32(32767)
     return wave, cut
 
 
-def mel_windows(
-    wave: Wave, source: Audio, sound: MelRecipe
-) -> tuple[NDArray[np.float16], list[int]]:
-    """[bands, the stored frames of each window in turn], and each window's valid frames."""
-    window, hop, filters = sound.window, sound.hop, _filters(sound.filters, sound.bands)
-    pieces = [wave[at : at + window] for at in window_starts(len(wave), window, sound.stride)]
-    valid = [-(-len(piece) // hop) for piece in pieces]
+def window_frames(samples: int, recipe: MelRecipe) -> list[int]:
+    """The valid mel frames of each window of a sound that is so long."""
+    starts = window_starts(samples, recipe.window, recipe.stride)
+    return [-(-min(recipe.window, samples - start) // recipe.hop) for start in starts]
+
+
+def mel_windows(wave: Wave, recipe: MelRecipe, name: str) -> NDArray[np.float16]:
+    """[bands, the stored frames of each window in turn]."""
+    window, hop, filters = recipe.window, recipe.hop, _filters(recipe.filters, recipe.bands)
+    starts, valid = (
+        window_starts(len(wave), window, recipe.stride),
+        window_frames(len(wave), recipe),
+    )
     try:
         windows = [
-            log_mel(piece, stored_frames(frames, window // hop), window, hop, filters)
-            for piece, frames in zip(pieces, valid, strict=True)
+            log_mel(wave[at : at + window], stored_frames(n, window // hop), window, hop, filters)
+            for at, n in zip(starts, valid, strict=True)
         ]
     except OverflowError as error:
-        raise faults.damaged(name_of(source), error) from None
-    return np.concatenate(windows, axis=1) if windows[1:] else windows[0], valid
+        raise faults.damaged(name, error) from None
+    return np.concatenate(windows, axis=1) if windows[1:] else windows[0]

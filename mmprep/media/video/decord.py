@@ -6,7 +6,7 @@ from typing import BinaryIO
 from mmprep.errors import BadSample
 from mmprep.media import faults
 from mmprep.media.container import open_container
-from mmprep.media.image import Orientation
+from mmprep.media.orientation import Orientation
 from mmprep.media.resize import Pixels
 from mmprep.media.video.coded import CodedVideo
 from mmprep.media.video.display import orientation_of, pixel_aspect

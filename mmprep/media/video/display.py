@@ -8,7 +8,8 @@ from av.sidedata.sidedata import Type
 from av.video.reformatter import VideoReformatter
 
 from mmprep.media import faults
-from mmprep.media.image import Orientation, on_white
+from mmprep.media.image import on_white
+from mmprep.media.orientation import Orientation
 from mmprep.media.resize import Pixels, resize
 
 

@@ -1,8 +1,13 @@
 """Audio Flamingo 3: sound as 30 s windows of mel frames."""
 
-from mmprep.models.model import Checkpoint, Family, MediaPart
+from typing import Any
+
+from mmprep.format.model import ModelInfo
+from mmprep.models.family import Checkpoint, Family
+from mmprep.models.parts.base import MediaPart
 from mmprep.models.parts.markup import Markup
 from mmprep.models.processors import windows
+from mmprep.models.settings import ModelSettings
 
 
 def _media(checkpoint: Checkpoint) -> dict[str, MediaPart]:
@@ -12,4 +17,10 @@ def _media(checkpoint: Checkpoint) -> dict[str, MediaPart]:
     return {"audio": windows(extractor, Markup(processor.audio_token), keys, max_windows=most)}
 
 
-AUDIO_FLAMINGO3 = Family("audio-flamingo-3", ("audioflamingo3",), _media)
+def _export(info: ModelInfo, settings: ModelSettings, processor: Any) -> list[str]:
+    seconds = processor.feature_extractor.chunk_length
+    processor.max_audio_len = seconds * info.processor["audio"]["max_windows"]
+    return ["max_windows"]
+
+
+AUDIO_FLAMINGO3 = Family("audio-flamingo-3", ("audioflamingo3",), _media, export=_export)

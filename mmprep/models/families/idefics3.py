@@ -1,20 +1,25 @@
 """Idefics3 and SmolVLM: images as tiles, and for SmolVLM2 video as frames with their times."""
 
 import math
+from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any
 
 from num2words import num2words  # type: ignore[import-untyped]
 
-from mmprep.media.video import Clip
+from mmprep.format.layouts.base import Comparison, PartSettings
+from mmprep.format.model import ModelInfo
+from mmprep.media.video import VideoHeader
 from mmprep.media.video.sampling import FrameRule
-from mmprep.models.model import Checkpoint, Family, MediaPart
+from mmprep.models.family import Checkpoint, Family, Incomparable, tile_comparisons
+from mmprep.models.parts.base import MediaPart
 from mmprep.models.parts.frames import Frames
 from mmprep.models.parts.markup import Markup
 from mmprep.models.parts.squares import Square
 from mmprep.models.parts.tiles import TiledImage, TiledVideo, tiles_for
 from mmprep.models.parts.tiling import Grid, LongEdgeTiling
-from mmprep.models.processors import normalisation, resampling
+from mmprep.models.processors import normalisation, resampling, set_sampling
+from mmprep.models.settings import ModelSettings
 
 _IMAGE = "<image>"
 _EDGE = "<fake_token_around_image>"
@@ -30,12 +35,12 @@ def _image_prompt(grid: Grid) -> str:
     return ("\n".join(lines) + "\n\n" if lines else "") + _OVERVIEW
 
 
-def _video_prompt(clip: Clip[Any]) -> str:
-    times = [divmod(int(clip.timeline.prompt_seconds(index)), 60) for index in clip.indices]
+def _video_prompt(header: VideoHeader) -> str:
+    times = [divmod(int(header.timeline.prompt_seconds(index)), 60) for index in header.indices]
     frames = "".join(f"\nFrame from {m:02d}:{s:02d}:{_OVERVIEW}" for m, s in times)
     return (
         f"You are provided the following series of {num2words(len(times))} frames from a "
-        f"{timedelta(seconds=int(clip.timeline.duration))} [H:MM:SS] video.\n{frames}\n\n"
+        f"{timedelta(seconds=int(header.timeline.duration))} [H:MM:SS] video.\n{frames}\n\n"
     )
 
 
@@ -78,5 +83,41 @@ def _video_template() -> str:
     return str(DEFAULT_CHAT_TEMPLATE)
 
 
-IDEFICS3 = Family("idefics3", ("idefics3",), _images)
-SMOLVLM = Family("smolvlm", ("smolvlm",), _images_and_videos, video_template=_video_template)
+def _size_arguments(kind: str, settings: PartSettings) -> dict[str, Any] | None:
+    if kind != "image":
+        return None
+    return {
+        "size": {"longest_edge": settings["long_edge"]},
+        "do_image_splitting": settings["split"],
+    }
+
+
+def _export(info: ModelInfo, settings: ModelSettings, processor: Any) -> list[str]:
+    videos = processor.video_processor
+    vars(videos).pop("video_sampling", None)  # An older copy of the settings, which would win.
+    return set_sampling(
+        videos, info.processor["video"], "smolvlm", fps="fps", max_frames="num_frames"
+    )
+
+
+def _check(info: ModelInfo, config: Any) -> Iterator[Comparison]:
+    return tile_comparisons(info, config, lambda _, side: int(side**2 // config.scale_factor**2))
+
+
+def _reference(media: dict[str, Any]) -> dict[str, Any]:
+    if media.keys() >= {"images", "videos"}:
+        raise Incomparable("SmolVLM's processor loses the images of a sample with a video")
+    return media
+
+
+IDEFICS3 = Family("idefics3", ("idefics3",), _images, size_arguments=_size_arguments, check=_check)
+SMOLVLM = Family(
+    "smolvlm",
+    ("smolvlm",),
+    _images_and_videos,
+    video_template=_video_template,
+    size_arguments=_size_arguments,
+    export=_export,
+    check=_check,
+    reference=_reference,
+)

@@ -1,14 +1,20 @@
 """InternVL: images as dynamic tiles, and video as numbered frames of one tile."""
 
+from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
+from mmprep.format.layouts.base import Comparison, PartSettings
+from mmprep.format.model import ModelInfo
 from mmprep.media.video.sampling import FrameRule
-from mmprep.models.model import Checkpoint, Family, MediaPart
+from mmprep.models.family import Checkpoint, Family, tile_comparisons
+from mmprep.models.parts.base import MediaPart
 from mmprep.models.parts.frames import Frames
 from mmprep.models.parts.markup import Markup
 from mmprep.models.parts.tiles import TiledImage, TiledVideo, tiles_for
 from mmprep.models.parts.tiling import DynamicTiling
-from mmprep.models.processors import square
+from mmprep.models.processors import set_sampling, square
+from mmprep.models.settings import ModelSettings
 
 
 def _media(checkpoint: Checkpoint) -> dict[str, MediaPart]:
@@ -38,4 +44,27 @@ def _media(checkpoint: Checkpoint) -> dict[str, MediaPart]:
     }
 
 
-INTERNVL = Family("internvl", ("internvl",), _media, box_format="internvl")
+def _size_arguments(kind: str, settings: PartSettings) -> dict[str, Any] | None:
+    if kind != "image":
+        return None
+    return {"min_patches": settings["min_tiles"], "max_patches": settings["max_tiles"]}
+
+
+def _export(info: ModelInfo, settings: ModelSettings, processor: Any) -> list[str]:
+    videos = processor.video_processor
+    return set_sampling(videos, info.processor["video"], "internvl", max_frames="num_frames")
+
+
+def _check(info: ModelInfo, config: Any) -> Iterator[Comparison]:
+    return tile_comparisons(info, config, lambda _, side: int(side * config.downsample_ratio) ** 2)
+
+
+INTERNVL = Family(
+    "internvl",
+    ("internvl",),
+    _media,
+    box_format="internvl",
+    size_arguments=_size_arguments,
+    export=_export,
+    check=_check,
+)

@@ -1,15 +1,23 @@
 """LLaVA, with one square for an image, and LLaVA-OneVision, with tiles and video."""
 
 import math
+from collections.abc import Iterator
+from typing import Any
 
 from mmprep.errors import SettingsError
+from mmprep.format.layouts.base import Comparison
+from mmprep.format.model import ModelInfo
 from mmprep.media.video.sampling import FrameRule
-from mmprep.models.model import Checkpoint, Family, MediaPart
+from mmprep.models.family import Checkpoint, Family, tile_comparisons
+from mmprep.models.parts.base import MediaPart
 from mmprep.models.parts.frames import Frames
 from mmprep.models.parts.markup import Markup
 from mmprep.models.parts.tiles import TiledImage, TiledVideo, tiles_for
 from mmprep.models.parts.tiling import AnyResTiling
-from mmprep.models.processors import square
+from mmprep.models.processors import set_sampling, square
+from mmprep.models.settings import ModelSettings
+
+_CLASS_TOKENS = {"clip_vision_model": 1, "siglip_vision_model": 0}
 
 
 def _llava(checkpoint: Checkpoint) -> dict[str, MediaPart]:
@@ -65,5 +73,38 @@ def _onevision(checkpoint: Checkpoint) -> dict[str, MediaPart]:
     }
 
 
-LLAVA = Family("llava", ("llava",), _llava, box_format="llava")
-LLAVA_ONEVISION = Family("llava-onevision", ("llava_onevision",), _onevision)
+def _check_llava(info: ModelInfo, config: Any) -> Iterator[Comparison]:
+    def tokens(kind: str, side: int) -> int | None:
+        if (more := _CLASS_TOKENS.get(config.vision_config.model_type)) is None:
+            return None
+        return side**2 + more - int(config.vision_feature_select_strategy == "default")
+
+    return tile_comparisons(info, config, tokens)
+
+
+def _check_onevision(info: ModelInfo, config: Any) -> Iterator[Comparison]:
+    def tokens(kind: str, side: int) -> int:
+        return (math.ceil(side / 2) if kind == "video" else side) ** 2
+
+    return tile_comparisons(info, config, tokens)
+
+
+def _export_onevision(info: ModelInfo, settings: ModelSettings, processor: Any) -> list[str]:
+    videos = processor.video_processor
+    return set_sampling(videos, info.processor["video"], "onevision", max_frames="num_frames")
+
+
+def _reference_onevision(media: dict[str, Any]) -> dict[str, Any]:
+    """Its processor counts a sample's images only if they come in a list of their own."""
+    return media | {"images": [media["images"]]} if "images" in media else media
+
+
+LLAVA = Family("llava", ("llava",), _llava, box_format="llava", check=_check_llava)
+LLAVA_ONEVISION = Family(
+    "llava-onevision",
+    ("llava_onevision",),
+    _onevision,
+    export=_export_onevision,
+    check=_check_onevision,
+    reference=_reference_onevision,
+)

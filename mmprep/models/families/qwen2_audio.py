@@ -1,7 +1,8 @@
 """Qwen2-Audio: each sound as one 30 s window."""
 
 from mmprep.chat.segments import Placeholder
-from mmprep.models.model import Checkpoint, Family, MediaPart
+from mmprep.models.family import Checkpoint, Family
+from mmprep.models.parts.base import MediaPart
 from mmprep.models.parts.markup import Markup
 from mmprep.models.processors import windows
 

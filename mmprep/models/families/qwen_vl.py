@@ -1,18 +1,24 @@
 """Qwen2-VL, Qwen2.5-VL and Qwen3-VL: dynamic patches, video and M-RoPE."""
 
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
 from mmprep.chat.segments import Placeholder
+from mmprep.format.layouts.base import Comparison, PartSettings
+from mmprep.format.model import ModelInfo
 from mmprep.media.video.sampling import FrameRule
-from mmprep.models.model import Checkpoint, Family, MediaPart
+from mmprep.models.family import Checkpoint, Family
+from mmprep.models.parts.base import MediaPart
 from mmprep.models.parts.frames import Frames
 from mmprep.models.parts.patches import PatchedImage, PatchedVideo, TimestampedVideo
-from mmprep.models.processors import patches, resampling
+from mmprep.models.processors import patches, resampling, set_options, set_sampling
+from mmprep.models.settings import ModelSettings
 
 MARKERS = "<|vision_start|>", "<|vision_end|>"
 IMAGE_KEYS = "pixel_values", "image_grid_thw"
 VIDEO_KEYS = "pixel_values_videos", "video_grid_thw"
+_RATE = {"fps": "fps", "min_frames": "min_frames", "max_frames": "max_frames"}
 
 
 def _bounds(source: Any) -> tuple[int, int]:
@@ -79,12 +85,48 @@ def _qwen3(checkpoint: Checkpoint) -> dict[str, MediaPart]:
     return {"image": _image(processor), "video": video}
 
 
-QWEN2_VL = Family(
-    "qwen2-vl", ("qwen2_vl",), partial(_qwen2, timed=False), mrope=True, box_format="qwen2-vl"
+def _size_arguments(kind: str, settings: PartSettings) -> dict[str, Any] | None:
+    if settings.get("volume"):  # Qwen3-VL's processor bounds all of a video's frames together.
+        return None
+    return {
+        "size": {"shortest_edge": settings["min_pixels"], "longest_edge": settings["max_pixels"]}
+    }
+
+
+def _export_qwen2(info: ModelInfo, settings: ModelSettings, processor: Any) -> list[str]:
+    video = info.processor["video"]
+    obeyed = set_sampling(processor.video_processor, video, "qwen", **_RATE)
+    # Its processor would round this down to whole groups of frames.
+    processor.video_processor.min_frames += -video["min_frames"] % video["group"]
+    return obeyed
+
+
+def _export_qwen3(info: ModelInfo, settings: ModelSettings, processor: Any) -> list[str]:
+    video, videos = info.processor["video"], processor.video_processor
+    # The nearest to a frame's budget. It counts whole tokens, and pads an odd frame otherwise.
+    if tokens := video["max_pixels"] // (videos.patch_size * videos.merge_size) ** 2:
+        size = {"shortest_edge": video["volume"][0], "longest_edge": 1 << 40}
+        set_options(
+            videos, {"cap_pixels_per_frame": True, "max_video_tokens": tokens, "size": size}
+        )
+    return set_sampling(videos, video, "qwen3", **_RATE)
+
+
+def _check(info: ModelInfo, config: Any) -> Iterator[Comparison]:
+    if rate := info.processor["video"].get("tokens_per_second"):
+        vision = getattr(config, "vision_config", None)
+        yield "tokens_per_second", rate, getattr(vision, "tokens_per_second", None)
+
+
+def _family(name: str, model_types: tuple[str, ...], **hooks: Any) -> Family:
+    shared: dict[str, Any] = {"size_arguments": _size_arguments, "check": _check}
+    return Family(name, model_types, mrope=True, box_format=name, **shared, **hooks)
+
+
+QWEN2_VL = _family(
+    "qwen2-vl", ("qwen2_vl",), media=partial(_qwen2, timed=False), export=_export_qwen2
 )
-QWEN2_5_VL = Family(
-    "qwen2.5-vl", ("qwen2_5_vl",), partial(_qwen2, timed=True), mrope=True, box_format="qwen2.5-vl"
+QWEN2_5_VL = _family(
+    "qwen2.5-vl", ("qwen2_5_vl",), media=partial(_qwen2, timed=True), export=_export_qwen2
 )
-QWEN3_VL = Family(
-    "qwen3-vl", ("qwen3_vl", "qwen3_vl_moe"), _qwen3, mrope=True, box_format="qwen3-vl"
-)
+QWEN3_VL = _family("qwen3-vl", ("qwen3_vl", "qwen3_vl_moe"), media=_qwen3, export=_export_qwen3)

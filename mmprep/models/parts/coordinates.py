@@ -7,7 +7,7 @@ from typing import Self
 from mmprep.errors import BadSample
 from mmprep.format.compact import Centre, Resize, Steps
 from mmprep.media.geometry import Size
-from mmprep.media.image import Orientation
+from mmprep.media.orientation import Orientation
 from mmprep.sample import Box, Points
 
 Coordinates = tuple[float, ...]

@@ -4,14 +4,13 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from mmprep.errors import BadSample, SettingsError
-from mmprep.media.image import UPRIGHT, Orientation, read_turned
 from mmprep.media.source import name_of
-from mmprep.media.video import Clip, Collect, Still, T, read_frames
-from mmprep.media.video.listed import listed_frames
+from mmprep.media.video import Clip, Collect, Still, VideoHeader, read_frames
+from mmprep.media.video.read import T
 from mmprep.media.video.sampling import FrameRule, thinned
 from mmprep.media.video.timeline import Timeline
 from mmprep.models.budgets import Budgets
-from mmprep.models.model import Context
+from mmprep.models.parts.base import Context
 from mmprep.sample import Video
 
 _SAME_RATE = 0.05
@@ -91,20 +90,14 @@ def count_timing(video: Video, timeline: Timeline, notes: set[str]) -> None:
         notes.add("clip that ends after its media does")
 
 
-def frames_orientation(video: Video, context: Context) -> Orientation:
-    """That of the first, if the frames are images and a box depends on it."""
-    images = listed_frames(video) if context.prompts else None
-    return read_turned(images[0])[1] if images else UPRIGHT
-
-
-def timing(clip: Clip[Any]) -> dict[str, Any]:
+def timing(header: VideoHeader) -> dict[str, Any]:
     """Fields of `MediaItem`."""
-    timeline = clip.timeline
+    timeline = header.timeline
     return {
-        "source_size": clip.source_size,
+        "source_size": header.source_size,
         "duration": timeline.duration,
         "source_fps": timeline.fps,
         "source_frames": len(timeline),
-        "frame_indices": [timeline.first + index for index in clip.indices],
-        "timestamps": [timeline.seconds(index) for index in clip.indices],
+        "frame_indices": [timeline.first + index for index in header.indices],
+        "timestamps": [timeline.seconds(index) for index in header.indices],
     }

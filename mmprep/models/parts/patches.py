@@ -1,6 +1,5 @@
 """Images and videos at their own aspect ratio, as a grid of patches with M-RoPE positions."""
 
-from collections.abc import Iterator
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, ClassVar, Self
 
@@ -11,14 +10,14 @@ from mmprep.format.compact import Resize, Steps
 from mmprep.format.layouts import Patches
 from mmprep.media import faults
 from mmprep.media.geometry import Size, patch_aligned_size, volume_aligned_size
-from mmprep.media.image import read_turned
-from mmprep.media.resize import PILLOW_BICUBIC, Pixels, canvas, size_of
+from mmprep.media.resize import PILLOW_BICUBIC
 from mmprep.media.source import name_of
-from mmprep.media.video import Clip, stacked
+from mmprep.media.video import VideoHeader
 from mmprep.models.budgets import Budgets
-from mmprep.models.model import Context, EncodedMedia, MediaPart
-from mmprep.models.parts.frames import Frames, frames_orientation, timing
-from mmprep.sample import Media, Video
+from mmprep.models.parts.base import Context, EncodedMedia, MediaPart
+from mmprep.models.parts.frames import Frames, timing
+from mmprep.models.parts.planned import ImagePart, StepsByTensor, VideoPart
+from mmprep.sample import Video
 from mmprep.settings import flag
 
 MAX_ASPECT_RATIO = 200
@@ -61,21 +60,28 @@ class _Patched(MediaPart):
         groups = -(-frames // self.layout.temporal_patch_size)
         return max(1, min(most, self.total_pixels // (context.images + context.videos) // groups))
 
-    def _encoded(self, pixels: Pixels, time_step: float, **facts: Any) -> EncodedMedia:
-        patch, merge = self.layout.patch_size, self.layout.merge_size
-        times = -(-len(pixels) // self.layout.temporal_patch_size)
-        rows, columns = pixels.shape[1] // patch, pixels.shape[2] // patch
+    def _planned(self, frames: int, steps: Steps, time_step: float, **facts: Any) -> EncodedMedia:
+        patch, merge, size = self.layout.patch_size, self.layout.merge_size, _final_size(steps)
+        times = -(-frames // self.layout.temporal_patch_size)
+        rows, columns = size[0] // patch, size[1] // patch
         positions = np.indices((times, rows // merge, columns // merge), np.int64).reshape(3, -1)
         # The model floors in float32.
         positions[0] = positions[0].astype(np.float32) * np.float32(time_step)
         return EncodedMedia(
             self.placeholder.token,
             runs=[positions.shape[1]],
-            tensors={"pixels": pixels},
+            tensors={},
             cost=times * rows * columns,
             facts={"grid": (times, rows, columns), **facts},
             positions=[positions],
+            plan={"pixels": [steps]},
+            shapes={"pixels": (frames, *size, 3)},
         )
+
+
+def _final_size(steps: Steps) -> Size:
+    assert isinstance(steps[-1], Resize)
+    return steps[-1].size
 
 
 def _require_aspect(size: Size, name: str) -> None:
@@ -88,16 +94,14 @@ def _require_aspect(size: Size, name: str) -> None:
 
 
 @dataclass(frozen=True, kw_only=True)
-class PatchedImage(_Patched):
+class PatchedImage(_Patched, ImagePart):
     first_pass: tuple[int, int] | None = None
     """The bounds within which qwen-vl-utils resizes an image before the processor does."""
     bounds = ("min_pixels", "max_pixels")
 
-    def encode(self, media: Media, context: Context) -> EncodedMedia:
-        image, orientation = read_turned(media)
-        steps = self.steps(size_of(image), self._shared(self.max_pixels, context), name_of(media))
-        encoded = self._encoded(canvas(image, steps)[None], 1, source_size=size_of(image))
-        return replace(encoded, plan={"pixels": [steps]}, orientation=orientation)
+    def plan(self, size: Size, name: str, context: Context) -> EncodedMedia:
+        steps = self.steps(size, self._shared(self.max_pixels, context), name)
+        return self._planned(1, steps, 1, source_size=size)
 
     def steps(self, size: Size, most: int, name: str) -> Steps:
         _require_aspect(size, name)
@@ -111,7 +115,7 @@ class PatchedImage(_Patched):
 
 
 @dataclass(frozen=True, kw_only=True)
-class PatchedVideo(_Patched):
+class PatchedVideo(_Patched, VideoPart):
     frames: Frames
     video_pixels: int | None = None
     """If set, frames shrink so that all temporal groups together stay near this many pixels."""
@@ -131,32 +135,26 @@ class PatchedVideo(_Patched):
             images = None
         return replace(super().within(budgets), frames=self.frames.within(budgets), lists_as=images)
 
-    def encode(self, media: Media, context: Context) -> EncodedMedia:
-        assert isinstance(media, Video)
-        name, images = name_of(media), self.lists_as if media.frames else None
+    def plan(self, video: Video, header: VideoHeader, context: Context) -> EncodedMedia:
+        count, timeline = len(header.indices), header.timeline
+        (steps,) = self.steps(header.source_size, video, header, context)["pixels"]
+        faults.require_storable(name_of(video), count, *_final_size(steps))
+        sampled_fps = count / len(timeline) * timeline.fps
+        seconds, rate = self.layout.temporal_patch_size / sampled_fps, self.tokens_per_second
+        step = 1.0 if rate is None else float(np.float32(rate) * np.float32(seconds))
+        return self._planned(count, steps, step, seconds_per_grid=seconds, **timing(header))
 
-        def as_image(size: Size, count: int) -> Steps:
-            if not images:
-                return ()
-            return images.steps(size, self._shared(images.max_pixels, context, count), name)
-
-        def collect(frames: Iterator[Pixels], count: int) -> Pixels:
-            def fit(size: Size, _: int) -> Size:
-                _require_aspect(size, name)
-                return size if images else self._size(size, count, context)
-
-            frames = (canvas(frame, as_image(size_of(frame), count)) for frame in frames)
-            return stacked(frames, count, fit, self.resample, name)
-
-        clip = self.frames.read(media, context, collect)
-        last = Resize(size_of(clip.pixels[0]), self.resample)
-        steps = (*as_image(clip.source_size, len(clip.indices)), last)
-        return replace(
-            self._timed(clip),
-            plan={"pixels": [steps]},
-            repeatable=clip.repeatable,
-            orientation=frames_orientation(media, context),
-        )
+    def steps(
+        self, size: Size, video: Video, header: VideoHeader, context: Context
+    ) -> StepsByTensor:
+        """Every frame ends at the size that the first is given."""
+        name, count, first = name_of(video), len(header.indices), header.source_size
+        if not (images := self.lists_as if video.frames else None):
+            _require_aspect(first, name)
+            return {"pixels": [(Resize(self._size(first, count, context), self.resample),)]}
+        most = self._shared(images.max_pixels, context, count)
+        _require_aspect(fitted := _final_size(images.steps(first, most, name)), name)
+        return {"pixels": [(*images.steps(size, most, name), Resize(fitted, self.resample))]}
 
     def _size(self, size: Size, frames: int, context: Context) -> Size:
         most = self.max_pixels
@@ -165,12 +163,6 @@ class PatchedVideo(_Patched):
             most = min(most, max(share, int(self.min_pixels * 1.05)))
         most = self._shared(most, context, frames)
         return patch_aligned_size(size, self._step, min(self.min_pixels, most), most)
-
-    def _timed(self, clip: Clip[Pixels]) -> EncodedMedia:
-        sampled_fps = len(clip.indices) / len(clip.timeline) * clip.timeline.fps
-        seconds, rate = self.layout.temporal_patch_size / sampled_fps, self.tokens_per_second
-        step = 1.0 if rate is None else float(np.float32(rate) * np.float32(seconds))
-        return self._encoded(clip.pixels, step, seconds_per_grid=seconds, **timing(clip))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -200,9 +192,9 @@ class TimestampedVideo(PatchedVideo):
             most = min(most, self._shared(most, context, frames) * padded)
         return volume_aligned_size(size, padded, self._step, min(least, most), most)
 
-    def _timed(self, clip: Clip[Pixels]) -> EncodedMedia:
-        whole, group = super()._timed(clip), self.layout.temporal_patch_size
-        times = [clip.timeline.prompt_seconds(index) for index in clip.indices]
+    def plan(self, video: Video, header: VideoHeader, context: Context) -> EncodedMedia:
+        whole, group = super().plan(video, header, context), self.layout.temporal_patch_size
+        times = [header.timeline.prompt_seconds(index) for index in header.indices]
         groups = [times[start : start + group] for start in range(0, len(times), group)]
         tokens = whole.runs[0] // len(groups)
         assert whole.positions

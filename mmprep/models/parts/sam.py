@@ -6,8 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mmprep.media.geometry import Size, grid_points
-from mmprep.media.image import Orientation
-from mmprep.models.model import Context
+from mmprep.media.orientation import Orientation
+from mmprep.models.parts.base import Context
 from mmprep.models.parts.coordinates import Coordinates, upright
 from mmprep.sample import Box
 

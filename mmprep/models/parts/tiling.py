@@ -7,6 +7,7 @@ from typing import ClassVar, NamedTuple, Self
 
 from mmprep.errors import SettingsError
 from mmprep.format.compact import Centre, Resize, Steps
+from mmprep.format.layouts.tiles import unpadded_features
 from mmprep.media import faults
 from mmprep.media.geometry import (
     Size,
@@ -15,10 +16,9 @@ from mmprep.media.geometry import (
     fitted_size,
     long_edge_size,
     tile_grid,
-    unpadded_features,
 )
 from mmprep.models.budgets import Budgets
-from mmprep.models.model import Context
+from mmprep.models.parts.base import Context
 from mmprep.models.parts.squares import Square
 
 Grid = tuple[int, int]

@@ -10,10 +10,10 @@ from numpy.typing import NDArray
 from mmprep.errors import BadSample
 from mmprep.format.compact import MelRecipe
 from mmprep.format.layouts import MelWindows
-from mmprep.media.audio.mel import mel_windows, pack_filters, read_wave
+from mmprep.media.audio.mel import mel_windows, pack_filters, read_wave, window_frames
 from mmprep.media.source import name_of
 from mmprep.models.budgets import Budgets
-from mmprep.models.model import Context, EncodedMedia, MediaPart
+from mmprep.models.parts.base import Context, EncodedMedia, MediaPart
 from mmprep.models.parts.markup import Markup
 from mmprep.sample import Audio, Media
 
@@ -52,23 +52,29 @@ class WindowedAudio(MediaPart):
         return pack_filters(self.filters)
 
     def encode(self, media: Media, context: Context) -> EncodedMedia:
+        """Headers misstate lengths, so the sound is decoded first. Its features follow the plan."""
         assert isinstance(media, Audio)
-        window, name = self.layout.window_frames * self.hop, name_of(media)
-        stride = max(1, window - round(self.window_overlap * self.rate))
-        longest, bands = window + (self.max_windows - 1) * stride, self.layout.bands
-        sound = MelRecipe(
-            self.rate, longest, window, stride, self.hop, self.audio_level, bands, self._packed
-        )
-        sound.clip = media.clip
-        wave, cut = read_wave(media, sound)
+        recipe, name = self._recipe(media), name_of(media)
+        wave, cut = read_wave(media, recipe)
         seconds = len(wave) / self.rate
         if cut:
-            context.notes.add(
-                f"sound cut to {seconds:.0f} s" + " by --max-windows" * (not self.one_window)
-            )
+            by = " by --max-windows" * (not self.one_window)
+            context.notes.add(f"sound cut to {seconds:.0f} s{by}")
         elif media.clip and (media.clip[1] or 0) - media.clip[0] > seconds + 1:
             context.notes.add("clip that ends after its media does")
-        mel, valid = mel_windows(wave, media, sound)
+        planned = self.plan(len(wave), recipe, name)
+        return replace(planned, tensors={"mel": mel_windows(wave, recipe, name)})
+
+    def _recipe(self, audio: Audio) -> MelRecipe:
+        window = self.layout.window_frames * self.hop
+        stride = max(1, window - round(self.window_overlap * self.rate))
+        longest = window + (self.max_windows - 1) * stride
+        features = self.hop, self.audio_level, self.layout.bands, self._packed
+        return MelRecipe(self.rate, longest, window, stride, *features, audio.clip)
+
+    def plan(self, samples: int, recipe: MelRecipe, name: str) -> EncodedMedia:
+        """From the sound's length alone: all but the tensor."""
+        valid, seconds = window_frames(samples, recipe), samples / self.rate
         # A strided convolution and a pooling each halve the frames.
         tokens = [self.token_step * round((n + 1) // 4 / self.token_step) for n in valid]
         if sum(tokens) < self.min_tokens:
@@ -79,8 +85,9 @@ class WindowedAudio(MediaPart):
         return EncodedMedia(
             self.markup.prompt(len(valid)),
             runs=self.markup.runs(tokens),
-            tensors={"mel": mel},
+            tensors={},
             cost=len(valid) * self.layout.window_frames,
             facts={"window_frames": valid, "duration": seconds},
-            plan=sound,
+            plan=recipe,
+            shapes={"mel": (self.layout.bands, sum(map(self.layout.stored_frames, valid)))},
         )

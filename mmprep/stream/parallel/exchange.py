@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from mmprep.errors import SettingsError
-from mmprep.stream.pack import upload
+from mmprep.format.layouts.base import upload
 from mmprep.stream.parallel.splits import Indices
 
 

@@ -10,23 +10,20 @@ from msgspec import structs
 from torch import Tensor
 
 from mmprep import storage
-from mmprep.chat.tokenizer import first_difference
-from mmprep.format.layouts import MelWindows, ModelInfo
 from mmprep.format.manifest import EncodeManifest, PackManifest
+from mmprep.format.meta import first_difference
+from mmprep.format.model import ModelInfo
 from mmprep.jobs.progress import Progress
+from mmprep.models.family import Incomparable
 from mmprep.sample import Media, Text, Turn
 from mmprep.stream.compact import decoded
 from mmprep.stream.media import encoder_batches
 from mmprep.stream.pack import Pack
 from mmprep.verify.files import Fault
 from mmprep.verify.processor.origins import TracedSample, trace
-from mmprep.verify.processor.reference import Incomparable, ReferenceProcessor, require_processor
+from mmprep.verify.processor.reference import ReferenceProcessor, require_processor
 from mmprep.verify.records import describe
 from mmprep.verify.tars import DrawnDocument
-
-_TOLERANCE = 1e-5
-_MEL_TOLERANCE = 2e-3
-"""They are stored as float16."""
 
 
 @dataclass
@@ -146,18 +143,22 @@ def _compare(
         own = slice(start, start + drawn.length)
         if problem := _id_difference(pack.tokens("input_ids")[own], expected["input_ids"][0]):
             problems.insert(0, problem)
-        elif model.mrope:
+            return problems, why
+        if model.mrope:
             ours = pack.tokens("mrope_position_ids")[:, own]
             problems += _difference("M-RoPE positions", ours, reference.positions(expected), 0)
+        for name in (array.name for array in model.family_arrays if array.name in expected):
+            theirs = torch.as_tensor(expected[name]).squeeze(-2).long()
+            problems += _difference(name, pack.tokens(name)[..., own], theirs, 0)
     return problems, why
 
 
 def _read(folder: str, drawn: DrawnDocument) -> Pack:
     """As the loader gives it, but with the media of this document alone."""
-    pack = Pack.read(path := storage.join(folder, drawn.file), drawn.offset, drawn.size)
+    pack = Pack.read(storage.join(folder, drawn.file), drawn.offset, drawn.size)
     media = [item for item in pack.record.meta.media if item.block[0] == drawn.number]
     record = replace(pack.record, meta=structs.replace(pack.record.meta, media=media))
-    return decoded(replace(pack, record=record), path)
+    return decoded(replace(pack, record=record))
 
 
 def _id_difference(ours: Tensor, theirs: Tensor) -> str | None:
@@ -175,7 +176,7 @@ def _media_differences(pack: Pack, model: ModelInfo, expected: dict[str, Any]) -
     """By the collator's own route."""
     for call in encoder_batches([pack], model):
         if call.items:
-            tolerance = _MEL_TOLERANCE if isinstance(call.layout, MelWindows) else _TOLERANCE
+            tolerance = call.layout.tolerance
             for key, ours in call.tensors(call.items, torch.device("cpu"), torch.float32).items():
                 if key in expected:
                     yield from _difference(key, ours, torch.as_tensor(expected[key]), tolerance)
@@ -184,7 +185,7 @@ def _media_differences(pack: Pack, model: ModelInfo, expected: dict[str, Any]) -
 
 
 def _difference(key: str, ours: Tensor, theirs: Tensor, tolerance: float) -> Iterator[str]:
-    if theirs.ndim == ours.ndim + 1:  # LLaVA-OneVision takes tiles with or without an image axis.
+    if theirs.ndim == ours.ndim + 1:  # A model may take tiles with or without an image axis.
         theirs = theirs.flatten(0, 1)
     if ours.shape != theirs.shape:
         yield f"{key}: the shape is {list(ours.shape)}, but the processor's {list(theirs.shape)}"

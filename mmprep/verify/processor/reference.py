@@ -15,11 +15,13 @@ from transformers.video_utils import VideoMetadata
 
 from mmprep import storage
 from mmprep.chat.options import read_tools, template_arguments
-from mmprep.export.processor import SIZES, size_options
 from mmprep.format.manifest import EncodeManifest
 from mmprep.format.meta import MediaItem
 from mmprep.media.audio import read_audio
 from mmprep.media.source import open_source
+from mmprep.models.budgets import SIZES
+from mmprep.models.families import TEXT, family_named
+from mmprep.models.family import Incomparable
 from mmprep.models.pretrained import pretrained
 from mmprep.models.vocabulary import add_tokens
 from mmprep.sample import Audio, Image, Media, Sample, Text, Turn, Video
@@ -37,10 +39,6 @@ _LONGEST_SOUND = 3600
 """Seconds. Processors cut long before."""
 
 
-class Incomparable(Exception):
-    """Why the processor has no counterpart to this."""
-
-
 def require_processor(encoded: EncodeManifest) -> None:
     if encoded.model.generation:
         raise Incomparable("generation data has no transformers processor")
@@ -50,8 +48,8 @@ def require_processor(encoded: EncodeManifest) -> None:
 
 class ReferenceProcessor:
     def __init__(self, name: str, family: str, new_tokens: Sequence[str] = ()) -> None:
-        self._name, self._family = name, family
-        loader = transformers.AutoTokenizer if family == "text" else transformers.AutoProcessor
+        self._name, self._family = name, family_named(family)
+        loader = transformers.AutoTokenizer if self._family is TEXT else transformers.AutoProcessor
         self._processor = pretrained(loader, name)
         self._tokenizer = getattr(self._processor, "tokenizer", self._processor)
         add_tokens(self._tokenizer, new_tokens)
@@ -95,11 +93,11 @@ class ReferenceProcessor:
         options = self._sizes(sample, {part.kind for part in media}, encoded)
         try:
             text = self._text(turns, sample.tools, encoded.settings)
-            if self._family == "text":
+            if self._family is TEXT:
                 return dict(self._tokenizer([text], add_special_tokens=False, return_tensors="pt"))
             if (bos := self._tokenizer.bos_token) and text.startswith(bos):
                 options["add_special_tokens"] = False  # As the processor's own chat route does.
-            options |= self._media(media, items)
+            options |= self._family.reference(self._media(media, items))
             return dict(self._processor(text=[text], return_tensors="pt", **options))
         except Incomparable:
             raise
@@ -115,7 +113,7 @@ class ReferenceProcessor:
             tools = read_tools(settings["tools"])
 
         def render(*own: Turn, tools: Any = tools) -> str:
-            messages = [_message(turn, self._family == "text") for turn in own]
+            messages = [_message(turn, self._family is TEXT) for turn in own]
             apply = self._processor.apply_chat_template
             return str(apply(messages, tools=tools, tokenize=False, **arguments))
 
@@ -140,8 +138,6 @@ class ReferenceProcessor:
     def _sizes(self, sample: Sample, kinds: set[str], encoded: EncodeManifest) -> dict[str, Any]:
         """The budgets that were given, as the processor takes them."""
         options: dict[str, Any] = {}
-        if self._family == "smolvlm" and kinds >= {"image", "video"}:
-            raise Incomparable("SmolVLM's processor loses the images of a sample with a video")
         for kind in sorted(kinds):
             for name in (*_OWN_MEDIA[kind], *SIZES[kind]):
                 if sample.extra.get(name) not in (None, ""):
@@ -149,7 +145,7 @@ class ReferenceProcessor:
                 if name in _OWN_MEDIA[kind] and encoded.settings.get(name) not in (None, "keep"):
                     raise Incomparable(f"the processor has no {flag(name)}")
             if given := [name for name in SIZES[kind] if encoded.settings.get(name)]:
-                own = size_options(self._family, kind, encoded.model.processor[kind])
+                own = self._family.size_arguments(kind, encoded.model.processor[kind])
                 if own is None:
                     raise Incomparable(f"the processor has no {flag(given[0])}")
                 options[f"{kind}s_kwargs"] = own
@@ -158,7 +154,7 @@ class ReferenceProcessor:
     def _media(self, media: Sequence[Media], items: Sequence[MediaItem]) -> dict[str, Any]:
         options: dict[str, Any] = {}
         if images := [_picture(part) for part in media if isinstance(part, Image)]:
-            options["images"] = [images] if self._family == "llava-onevision" else images
+            options["images"] = images
         kept = iter(item.frame_indices or [] for item in items if item.kind == "video")
         if videos := [_frames(part, next(kept)) for part in media if isinstance(part, Video)]:
             options["videos"], options["video_metadata"] = map(list, zip(*videos, strict=True))

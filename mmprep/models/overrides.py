@@ -1,6 +1,6 @@
 """What a record's own fields say of its media: the rate of its frames, and its budgets."""
 
-from collections.abc import Callable, Container, Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from fractions import Fraction
 
 import msgspec
@@ -8,24 +8,11 @@ from msgspec.structs import replace
 
 from mmprep.errors import BadSample
 from mmprep.models.budgets import Budgets
-from mmprep.sample import Part, Sample, Turn, Video
+from mmprep.sample import Part, Sample, Video
 
 _TYPES = {field.name: field.type for field in msgspec.structs.fields(Budgets)}
 _FIELDS = {name: name for name in _TYPES} | {"fps": "target_fps"}
 """The field that sets each budget. Datasets use `fps` for the rate of the source."""
-
-
-def with_turns(sample: Sample, changed: Callable[[list[Turn]], list[Turn]]) -> Sample:
-    endings = {
-        name: changed(turns) for name in ("chosen", "rejected") if (turns := getattr(sample, name))
-    }
-    return replace(sample, messages=changed(sample.messages), **endings)
-
-
-def with_parts(sample: Sample, change: Callable[[Part], Part]) -> Sample:
-    return with_turns(
-        sample, lambda turns: [replace(t, content=list(map(change, t.content))) for t in turns]
-    )
 
 
 def with_source_rate(sample: Sample) -> Sample:
@@ -37,12 +24,15 @@ def with_source_rate(sample: Sample) -> Sample:
     listed = stated if isinstance(stated, list) else [stated] * len(videos)
     if len(listed) != len(videos):
         return sample
-    rates = dict(zip(map(id, videos), map(_rate, listed), strict=True))
+    rates = map(_rate, listed)
 
     def rated(part: Part) -> Part:
-        return replace(part, fps=part.fps or rates[id(part)]) if isinstance(part, Video) else part
+        if not isinstance(part, Video):
+            return part
+        rate = next(rates)
+        return replace(part, fps=part.fps or rate)
 
-    return with_parts(sample, rated)
+    return sample.with_parts(rated)
 
 
 def _rate(value: object) -> float | None:
@@ -59,13 +49,13 @@ def _rate(value: object) -> float | None:
     return rate if 1e-6 < rate < 1e6 else None
 
 
-def own_budgets(sample: Sample) -> dict[str, object]:
+def record_budgets(sample: Sample) -> dict[str, object]:
     """By the budgets' names, and unchecked."""
     given = {name: sample.extra.get(field) for name, field in _FIELDS.items()}
     return {name: value for name, value in given.items() if value not in (None, "")}
 
 
-def checked(given: Mapping[str, object], honoured: Container[str]) -> Budgets:
+def checked_budgets(given: Mapping[str, object], honoured: Container[str]) -> Budgets:
     """A field that is no budget for this model may hold anything."""
     values = {}
     for name in (name for name in given if name in honoured):

@@ -1,0 +1,106 @@
+"""What a folder says of the model that it is for: all that a reader needs, without its files."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+from msgspec import UNSET, Struct, UnsetType
+
+from mmprep.format.generation import GenerationInfo
+from mmprep.format.layouts import LAYOUTS, Layout, layout_type
+from mmprep.format.meta import IGNORE, MediaItem
+
+TOKEN_ARRAYS = "token-arrays"
+LAYOUT = "layout:"
+"""In a manifest's `requires`: a family's own per-token arrays, and before a tag its own layout."""
+
+if TYPE_CHECKING:
+    _AnyLayout = Layout
+else:  # Other packages add layouts, so there is no union for msgspec to choose from.
+    _AnyLayout = Any
+
+
+class TokenArray(Struct, frozen=True):
+    """Whole numbers with an entry for each token. Its name is also its key in a batch."""
+
+    name: str
+    padding: int | None = 0
+    """Its value at padding. None is for positions, which count on from the largest so far, and
+    close up where `pack` cuts tokens out."""
+    axes: int = 0
+    """If set, its shape is [axes, tokens]."""
+    dummy: int | None = None
+    """Its value at the placeholders of dummy media, if that is not `padding`."""
+
+    def shape(self, tokens: int) -> tuple[int, ...]:
+        return (self.axes, tokens) if self.axes else (tokens,)
+
+
+POSITIONS = TokenArray("position_ids", None)
+"""Only rows have it. To a model, any other step than 1 would begin a new document."""
+MROPE_POSITIONS = TokenArray("mrope_position_ids", None, axes=3)
+
+
+class ModelInfo(Struct, frozen=True):
+    name: str
+    family: str
+    model_type: str
+    tokenizer: str
+    """A digest of the vocabulary and of the rules that split text."""
+    template: str
+    """A digest of the chat template."""
+    vocab_size: int
+    pad_id: int
+    mrope: bool
+    media: dict[str, _AnyLayout]
+    """By kind: image, video, audio, and speech if that has an encoder of its own."""
+    processor: dict[str, dict[str, Any]]
+    """By kind, the budgets and geometry in effect, whether from the checkpoint or from flags."""
+    added_tokens: dict[str, int] = {}
+    """What encoding added to the tokenizer. The trainer must add the same, with these ids."""
+    generation: GenerationInfo | None = None
+    """Set if the samples are for a video generator, not a language model."""
+    settings: dict[str, Any] | None = None
+    """Those given of the settings that shape a sample, for `export`. Older folders have None."""
+    prompt_ids: list[int] | None = None
+    """What the template writes after a user's turn to ask for an answer."""
+    token_arrays: tuple[TokenArray, ...] | UnsetType = UNSET
+    """The family's own. Without any, the field is not written, as in older folders."""
+
+    def __post_init__(self) -> None:
+        stored: dict[str, Any] = self.media
+        for kind, fields in stored.items():
+            if not isinstance(fields, Layout):
+                tag = msgspec.convert(fields, _Tagged).layout
+                stored[kind] = msgspec.convert(fields, layout_type(tag))
+
+    @property
+    def family_arrays(self) -> tuple[TokenArray, ...]:
+        return () if self.token_arrays is UNSET else self.token_arrays
+
+    @property
+    def row_arrays(self) -> list[TokenArray]:
+        """All that a packed row has, in the order in which they are stored."""
+        usual = TokenArray("input_ids", self.pad_id), TokenArray("labels", IGNORE), POSITIONS
+        return [*usual, *[MROPE_POSITIONS] * self.mrope, *self.family_arrays]
+
+    @property
+    def document_arrays(self) -> list[TokenArray]:
+        """All that an encoded document has."""
+        return [array for array in self.row_arrays if array != POSITIONS]
+
+    def requires(self) -> list[str]:
+        """What an older reader would misread."""
+        tags = sorted({layout.tag() for layout in self.media.values()} - LAYOUTS.keys())
+        return [LAYOUT + tag for tag in tags] + [TOKEN_ARRAYS] * bool(self.family_arrays)
+
+    def stands_alone(self, media: Sequence[MediaItem]) -> bool:
+        """Whether these items of a document mean the same to the model without its others."""
+        return all(
+            layout.stands_alone([item for item in media if item.kind == kind])
+            for kind, layout in self.media.items()
+        )
+
+
+class _Tagged(Struct):
+    layout: str

@@ -1,0 +1,107 @@
+"""Reading chosen frames of a video, whatever it is stored as."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import chain
+from typing import Generic, Protocol, TypeVar
+
+from mmprep.media import faults
+from mmprep.media.geometry import Size
+from mmprep.media.resize import Pixels, size_of
+from mmprep.media.source import name_of, open_source
+from mmprep.media.video.coded import CodedVideo, PacketsMislead
+from mmprep.media.video.decord import DecordFrames
+from mmprep.media.video.listed import NPY_MAGIC, ArrayFrames, ImageFrames, listed_frames
+from mmprep.media.video.timeline import Timeline
+from mmprep.sample import Image, Video
+
+T = TypeVar("T")
+Choose = Callable[[Timeline], list[int]]
+"""The frames to keep, ascending. One may be named more than once."""
+Collect = Callable[["ChosenFrames", int], T]
+"""From all those frames, upright RGB, and their number. It may be called afresh."""
+_SPARSE = 32
+"""Frames of a video for each that is kept. Two a second of 60 are still fewer."""
+
+
+class _FrameSource(Protocol):
+    @property
+    def timeline(self) -> Timeline: ...
+
+    def frames(self, numbers: Sequence[int]) -> Iterator[Pixels]:
+        """`numbers` strictly ascend."""
+
+
+@dataclass(frozen=True)
+class VideoHeader:
+    """What is known of a video once its frames are chosen, and the first of them is decoded."""
+
+    indices: list[int]
+    timeline: Timeline
+    """Of the part of the video that the record's `clip` names. `indices` count within it."""
+    source_size: Size
+    """Of that frame, upright. Only a decoded frame tells it."""
+
+
+class ChosenFrames(Iterator[Pixels]):
+    """They are decoded one by one, as they are asked for."""
+
+    def __init__(self, header: VideoHeader, frames: Iterator[Pixels]) -> None:
+        self.header, self._frames = header, frames
+
+    def __next__(self) -> Pixels:
+        return next(self._frames)
+
+
+@dataclass(frozen=True)
+class Clip(VideoHeader, Generic[T]):
+    pixels: T
+    """What was made of the frames."""
+    repeatable: bool
+    """Whether a loader could decode it again at fair cost, with one plan for every frame."""
+
+
+class Still(Video, tag="still"):
+    """One image as every frame. It is decoded once, and no frame is sampled away."""
+
+
+def image_as_video(image: Image, frames: int) -> Video:
+    return Still(frames=[image] * frames, purpose=image.purpose)
+
+
+def read_frames(video: Video, choose: Choose, collect: Collect[T], decoder: str = "av") -> Clip[T]:
+    name = name_of(video)
+
+    def read(source: _FrameSource) -> Clip[T]:
+        if not len(source.timeline):
+            raise faults.damaged(name, "no frame can be decoded")
+        timeline, sizes = source.timeline.within(video.clip, name), []
+        indices = choose(timeline)
+        repeats = Counter(timeline.first + index for index in indices)
+
+        def frames() -> Iterator[Pixels]:
+            for pixels, count in zip(source.frames(list(repeats)), repeats.values(), strict=True):
+                sizes.append(size_of(pixels))
+                yield from [pixels] * count
+
+        first = next(rest := frames())
+        header = VideoHeader(indices, timeline, sizes[0])
+        pixels = collect(ChosenFrames(header, chain([first], rest)), len(indices))
+        dense = isinstance(source, ImageFrames) or len(source.timeline) <= _SPARSE * len(repeats)
+        return Clip(indices, timeline, sizes[0], pixels, dense and len(set(sizes)) == 1)
+
+    if (images := listed_frames(video)) is not None:
+        return read(ImageFrames(images, video.fps, name))
+    with open_source(video) as file:
+        magic = file.read(len(NPY_MAGIC))
+        file.seek(0)
+        if magic == NPY_MAGIC:
+            return read(ArrayFrames(file, video.fps))
+        if decoder == "decord":
+            return read(DecordFrames(file))
+        try:
+            return read(CodedVideo.by_packets(file))
+        except PacketsMislead:
+            # A loader would count by packets, and might miss the one that misleads.
+            return replace(read(CodedVideo.by_decoding(file)), repeatable=False)

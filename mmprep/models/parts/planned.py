@@ -1,0 +1,66 @@
+"""Parts for pictures that plan an item from its header, and only then decode it."""
+
+from abc import abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import cache
+
+from mmprep.format.compact import Steps
+from mmprep.media.geometry import Size
+from mmprep.media.image import ImageFile
+from mmprep.media.orientation import UPRIGHT
+from mmprep.media.resize import render
+from mmprep.media.source import name_of
+from mmprep.media.video import ChosenFrames, VideoHeader
+from mmprep.media.video.listed import listed_frames
+from mmprep.models.parts.base import Context, EncodedMedia, MediaPart
+from mmprep.models.parts.frames import Frames
+from mmprep.sample import Media, Video
+
+StepsByTensor = Mapping[str, list[Steps]]
+
+
+@dataclass(frozen=True)
+class ImagePart(MediaPart):
+    @abstractmethod
+    def plan(self, size: Size, name: str, context: Context) -> EncodedMedia:
+        """From the upright size alone: all but the tensors, of which it has `shapes` and `plan`."""
+
+    def encode(self, media: Media, context: Context) -> EncodedMedia:
+        image = ImageFile(media)
+        planned = self.plan(image.size, name_of(media), context)
+        steps = planned.plan
+        assert isinstance(steps, Mapping)
+        tensors = render([image.pixels()], planned.shapes, lambda _: steps)
+        return replace(planned, tensors=tensors, orientation=image.orientation)
+
+
+@dataclass(frozen=True)
+class VideoPart(MediaPart):
+    frames: Frames = field(kw_only=True)
+
+    @abstractmethod
+    def plan(self, video: Video, header: VideoHeader, context: Context) -> EncodedMedia:
+        """All but the tensors, of which it has `shapes`, and the first frame's `plan`."""
+
+    @abstractmethod
+    def steps(
+        self, size: Size, video: Video, header: VideoHeader, context: Context
+    ) -> StepsByTensor:
+        """For a frame of this size, which may differ from the first."""
+
+    def encode(self, media: Media, context: Context) -> EncodedMedia:
+        video = media
+        assert isinstance(video, Video)
+
+        def decode(frames: ChosenFrames, _: int) -> EncodedMedia:
+            header = frames.header
+            planned = self.plan(video, header, context)
+            steps = cache(lambda size: self.steps(size, video, header, context))
+            return replace(planned, tensors=render(frames, planned.shapes, steps))
+
+        clip = self.frames.read(video, context, decode)
+        # Frames that are images may have been turned, which matters only to a box.
+        images = listed_frames(video) if context.prompts else None
+        orientation = ImageFile(images[0]).orientation if images else UPRIGHT
+        return replace(clip.pixels, repeatable=clip.repeatable, orientation=orientation)
