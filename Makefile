@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 RECIPES := llava vila longvu qwen2.5-vl internvl audio-flamingo-3 vace
 
-.PHONY: install test browser demo bench compare lock schema $(RECIPES)
+.PHONY: install lint quick test browser demo bench compare lock schema $(RECIPES)
 
 install: $(READY)
 
@@ -13,11 +13,18 @@ $(READY): pyproject.toml constraints.txt
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	touch $@
 
-test: $(READY) browser
+PYTEST := $(BIN)/pytest -q -n 2 --dist loadfile --no-loadscope-reorder
+
+lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest -q -n 2 --dist loadfile --no-loadscope-reorder
+
+quick: lint
+	$(PYTEST) -m "not slow"
+
+test: lint browser
+	$(PYTEST)
 
 # The report is tested in Chromium. Where that cannot be installed, the test is skipped.
 browser:

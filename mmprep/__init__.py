@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING
 from mmprep.moved import MovedModules
 
 if TYPE_CHECKING:
+    from mmprep.stream.batches import batch_loss
     from mmprep.stream.collator import Collator
     from mmprep.stream.dataset import PackedDataset
-    from mmprep.stream.loss import batch_loss
     from mmprep.stream.parallel.model import SplitModel
     from mmprep.stream.prompts import prompt_batches
     from mmprep.trainers.hf import PackedTrainer
@@ -31,7 +31,7 @@ _LAZY = {
     "PackedDataset": "stream.dataset",
     "PackedTrainer": "trainers.hf",
     "SplitModel": "stream.parallel.model",
-    "batch_loss": "stream.loss",
+    "batch_loss": "stream.batches",
     "prompt_batches": "stream.prompts",
 }
 

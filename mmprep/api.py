@@ -62,7 +62,9 @@ def pack(
         inputs = [Input.open(os.fspath(folder), weight) for folder, weight in mixture.items()]
     else:
         listed = [mixture] if isinstance(mixture, str | os.PathLike) else mixture
-        inputs = [own if isinstance(own, Input) else Input.parse(os.fspath(own)) for own in listed]
+        inputs = [
+            entry if isinstance(entry, Input) else Input.parse(os.fspath(entry)) for entry in listed
+        ]
     return run_stage(PackStage(inputs, settings), os.fspath(output), options, _progress(quiet))
 
 

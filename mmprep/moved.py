@@ -13,6 +13,7 @@ MOVED = {
     "mmprep.recipe.forecast": "mmprep.recipe.dry_run",
     "mmprep.stream.exchange": "mmprep.stream.parallel.exchange",
     "mmprep.stream.hf_trainer": "mmprep.trainers.hf",
+    "mmprep.stream.loss": "mmprep.stream.batches",
     "mmprep.stream.split_model": "mmprep.stream.parallel.model",
     **{
         f"mmprep.models.{family}": f"mmprep.models.families.{family}"

@@ -185,6 +185,7 @@ def run_block(page, block, names):
             (Path.cwd() / block.name).write_text(code)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", manual.PAGES)
 def test_its_commands_and_code_run(page, prepared, standin, tmp_path, monkeypatch):
     shutil.copytree(prepared, tmp_path / "work", symlinks=True, copy_function=os.link)

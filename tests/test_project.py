@@ -10,6 +10,8 @@ import sys
 import tomllib
 import zipfile
 
+import pytest
+
 from tests.support.pipeline import ROOT, chat, command, write_jsonl
 
 
@@ -18,6 +20,7 @@ def python(*arguments, **options):
     return subprocess.run(line, check=True, stdout=subprocess.PIPE, text=True, **options).stdout
 
 
+@pytest.mark.slow
 def test_the_wheel_works_outside_the_checkout(tmp_path):
     python("-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path, ROOT)
     (wheel,) = tmp_path.glob("*.whl")
@@ -48,6 +51,7 @@ def test_whatever_the_package_imports_is_a_dependency_or_an_extra():
     assert {{"PIL": "pillow", "yaml": "pyyaml"}.get(name, name) for name in others} <= listed
 
 
+@pytest.mark.slow
 def test_the_demo_shows_a_pack_and_a_model_learns_from_it(standin, tmp_path, monkeypatch, capsys):
     shutil.copytree(ROOT / "recipes", tmp_path / "recipes")
     shards = tmp_path / "out" / "demo" / "shards"

@@ -84,7 +84,9 @@ def _json(written: Sequence[_Written]) -> str:
 
 
 def _by_label(written: Sequence[_Written]) -> list[tuple[str | None, list[list[float]]]]:
-    return [(label, [own[0] for own in run]) for label, run in groupby(written, lambda w: w[1])]
+    return [
+        (label, [scaled[0] for scaled in run]) for label, run in groupby(written, lambda w: w[1])
+    ]
 
 
 _QWEN = "<|object_ref_start|>", "<|object_ref_end|>", "<|box_start|>", "<|box_end|>"

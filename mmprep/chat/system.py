@@ -26,7 +26,7 @@ def without_default_system(template: ChatTemplate, framing: Framing) -> ChatTemp
     if not (openings := _openings(template, framing)):
         return template
     # Without the question's header, so that a conversation may begin with any role.
-    shared = len(commonprefix([own[::-1] for own in openings]))  # noqa: RUF071
+    shared = len(commonprefix([opening[::-1] for opening in openings]))  # noqa: RUF071
     has_tools = "tools" in template.source
     opening = repr(openings[0])
     if "strftime_now" in template.source:  # The default may hold the date, so find it each time.

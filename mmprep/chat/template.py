@@ -9,8 +9,8 @@ from typing import Any, Literal
 from msgspec.structs import replace
 
 from mmprep.chat.jinja import compile_template
-from mmprep.chat.marks import MARKED, TextMarkers, accounts_for, marked_call
 from mmprep.chat.segments import Placeholder, Segment, Tools, kind_of
+from mmprep.chat.text_markers import MARKED, TextMarkers, accounts_for, marked_call
 from mmprep.errors import BadSample
 from mmprep.sample import Media, Role, Text, Turn
 

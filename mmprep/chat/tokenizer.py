@@ -11,7 +11,7 @@ import numpy as np
 import tokenizers
 from numpy.typing import NDArray
 
-from mmprep.chat.words import Rows, WordCache
+from mmprep.chat.word_cache import Rows, WordCache
 from mmprep.errors import BadSample
 
 CharRange = tuple[int, int]
@@ -40,7 +40,7 @@ class Tokens:
         return first, stop - first
 
     def repeat(self, counts: NDArray[np.int64]) -> "Tokens":
-        starts, ends = (np.repeat(own, counts).data for own in (self.starts, self.ends))
+        starts, ends = (np.repeat(offsets, counts).data for offsets in (self.starts, self.ends))
         return Tokens(self.ids.repeat(counts), starts, ends)
 
 
@@ -116,7 +116,7 @@ class Tokenizer:
             rows = self._rows(text[start:end])
         if start:
             rows[:, 1:] += start
-        typed, own, names = list[int](), list[int](), set[str]()
+        typed, controls, names = list[int](), list[int](), set[str]()
         for row, control, first in self._controls_in(text, rows):
             # The first range that ends after the token's start.
             at = bisect_right(literal, first, key=_END)
@@ -125,9 +125,9 @@ class Tokenizer:
                 typed.append(row)
                 names.add(control)
             else:
-                own.append(row)
+                controls.append(row)
         if typed:
-            rows = self._retokenise(text, (start, end), rows, own, typed)
+            rows = self._retokenise(text, (start, end), rows, controls, typed)
         return rows, names
 
     def _rows(self, text: str, as_text: bool = False) -> Rows:
@@ -149,11 +149,11 @@ class Tokenizer:
         ]
 
     def _retokenise(
-        self, text: str, piece: CharRange, rows: Rows, own: list[int], typed: list[int]
+        self, text: str, piece: CharRange, rows: Rows, controls: list[int], typed: list[int]
     ) -> Rows:
         """Encode again, whole, each run between the template's control tokens that needs it."""
         pieces = []
-        for before, after in zip([-1, *own], [*own, len(rows)], strict=True):
+        for before, after in zip([-1, *controls], [*controls, len(rows)], strict=True):
             run = rows[before + 1 : after]
             if any(before < row < after for row in typed):
                 start = int(rows[before, 2]) if before >= 0 else piece[0]

@@ -9,7 +9,6 @@ import typer
 
 from mmprep import __version__
 from mmprep.cli.console import make_progress, printable, say
-from mmprep.cli.export import export
 from mmprep.cli.flags import Sectioned, with_flags
 from mmprep.cli.inspect import inspect
 from mmprep.cli.run import RunCommand, run, schema
@@ -137,7 +136,30 @@ def pack(
 app.command(cls=RunCommand)(run)
 app.command()(schema)
 app.command()(inspect)
-app.command()(export)
+
+
+@app.command()
+def export(
+    folder: Annotated[str, typer.Argument(help="The output of encode or pack.")],
+    output: Annotated[
+        str,
+        typer.Option("--output", "-o", metavar="DIR", help="A new folder, or the trained model's."),
+    ],
+    source: Annotated[
+        str | None, typer.Option(help="The dataset to follow, if a mixture's differ.")
+    ] = None,
+    model: Annotated[str | None, typer.Option(help="The checkpoint, if it moved.")] = None,
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Replace a processor that the folder has.")
+    ] = False,
+) -> None:
+    """Save the transformers processor that matches the data, for serving."""
+    from mmprep.export.command import export_processor
+
+    warnings = export_processor(folder, output, source=source, model=model, overwrite=overwrite)
+    say(f"export {output}: the processor of {folder}")
+    for warning in warnings:
+        say(f"  warning: {warning}")
 
 
 @app.command()

@@ -39,9 +39,9 @@ class Sectioned(TyperCommand):
         sections: dict[str, list[tuple[str, str]]] = {"Arguments": [], "Options": []}
         for parameter in self.get_params(ctx):
             if record := parameter.get_help_record(ctx):
-                own = getattr(parameter, "rich_help_panel", None)
+                panel = getattr(parameter, "rich_help_panel", None)
                 usual = "Arguments" if parameter.param_type_name == "argument" else "Options"
-                sections.setdefault(own or usual, []).append(record)
+                sections.setdefault(panel or usual, []).append(record)
         for title, records in sections.items():
             with formatter.section(title):
                 formatter.write_dl(records)
@@ -53,7 +53,7 @@ def with_flags(without: Collection[str] = ()) -> Callable[[Command], Command]:
 
 
 def _with_flags(command: Command, without: Collection[str]) -> Command:
-    own, groups, flags = [], {}, list[inspect.Parameter]()
+    plain, groups, flags = [], {}, list[inspect.Parameter]()
     for name, parameter in inspect.signature(command).parameters.items():
         kind = parameter.annotation
         if isinstance(kind, type) and issubclass(kind, Settings):
@@ -61,16 +61,16 @@ def _with_flags(command: Command, without: Collection[str]) -> Command:
             shown = (parameter for parameter in _flags(kind) if parameter.name not in without)
             flags += sorted(shown, key=lambda f: f.default is not inspect.Parameter.empty)
         else:
-            own.append(parameter)
+            plain.append(parameter)
 
     @wraps(command)
     def run(**values: Any) -> None:
         given = {name: value for name, value in values.items() if value is not None}
         settings = {name: kind.pick(given) for name, kind in groups.items()}
-        command(**{parameter.name: values[parameter.name] for parameter in own}, **settings)
+        command(**{parameter.name: values[parameter.name] for parameter in plain}, **settings)
 
-    run.__signature__ = inspect.Signature(own + flags)  # type: ignore[attr-defined]
-    run.__annotations__ = {parameter.name: parameter.annotation for parameter in own + flags}
+    run.__signature__ = inspect.Signature(plain + flags)  # type: ignore[attr-defined]
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in plain + flags}
     return run
 
 

@@ -1,1 +1,1 @@
-"""Samples become tokens, labels and media tensors for one model."""
+"""Samples become tokens, labels and media tensors for one language model."""

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from mmprep.chat.arrange import arranged, as_exchange
+from mmprep.chat.media_position import arranged, as_exchange
 from mmprep.chat.segments import Tools
 from mmprep.chat.targets import is_answer
 from mmprep.errors import BadSample

@@ -69,9 +69,9 @@ def with_boxes_as_text(
         for run in (list(run) for _, run in runs):
             before = parts[-1].text if parts and isinstance(parts[-1], Text) else None
             if prompts := [part for part in run if isinstance(part, Box | Points)]:
-                own = [place for prompt in prompts for place in places(prompt)]
+                scaled = [place for prompt in prompts for place in places(prompt)]
                 whole_answer = turn.role == "assistant" and len(run) == len(turn.content)
-                run = [Text(boxes.write(own, before or "", whole_answer))]
+                run = [Text(boxes.write(scaled, before or "", whole_answer))]
             if before is not None and isinstance(run[0], Text):
                 parts[-1], run = Text(before + run[0].text), run[1:]
             parts += run

@@ -53,7 +53,7 @@ def plan_encoding(
         media, video_bytes = read_media_work(path)
         cost = _costs(media, video_bytes)[: counts[path]]
         return cost, counts[path] + sum(
-            _LARGE[kind] * int(own[: counts[path]].sum()) for kind, own in media.items()
+            _LARGE[kind] * int(items[: counts[path]].sum()) for kind, items in media.items()
         )
 
     weighed = list(storage.each(weigh, counts, folder))
@@ -68,7 +68,7 @@ def plan_encoding(
 
 def _costs(media: Mapping[str, Any], video_bytes: Any) -> Any:
     """A video's entry in `_COST` is the least that it takes."""
-    costs = {kind: _COST[kind] * own.astype(np.int64) for kind, own in media.items()}
+    costs = {kind: _COST[kind] * items.astype(np.int64) for kind, items in media.items()}
     guess = media["video"].astype(np.int64) * _UNKNOWN_VIDEO_BYTES
     decoding = np.where(video_bytes > 0, video_bytes, guess) // _VIDEO_BYTES_A_MILLISECOND
     costs["video"] = np.maximum(costs["video"], decoding)

@@ -112,7 +112,7 @@ def _trial(model: Model, processor: Any) -> str | None:
 def _publish(draft: str, output: str, overwrite: bool) -> None:
     """Beside whatever else the folder holds, such as the model's weights."""
     names = [
-        os.path.relpath(os.path.join(d, n), draft) for d, _, own in os.walk(draft) for n in own
+        os.path.relpath(os.path.join(d, n), draft) for d, _, files in os.walk(draft) for n in files
     ]
     if storage.file_size(output) is not None:
         raise SettingsError(f"{output} is a file; give -o a folder")

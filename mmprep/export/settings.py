@@ -36,16 +36,18 @@ def encoded_with(folder: str, source: str | None) -> tuple[ModelInfo, ModelSetti
         found = {folder: (manifest.model, ModelSettings.pick(manifest.settings))}
     else:
         chosen = _chosen(manifest.sources, source)
-        found = {own.name or own.path: (own.model, _settings(own)) for own in chosen}
+        found = {member.name or member.path: (member.model, _settings(member)) for member in chosen}
     (first, (info, settings)), *others = found.items()
     if settings.composed:
         raise SettingsError(
             f"{folder} is for a composed model, which no transformers processor reproduces; serve "
             "it with its trainer's code, and the values under `model` in manifest.json"
         )
-    for name, (other, own) in others:
-        if _served(other, own) != _served(info, settings):
-            flags = [flag(n) for n in _SHAPING if getattr(own, n) != getattr(settings, n)]
+    for name, (other, other_settings) in others:
+        if _served(other, other_settings) != _served(info, settings):
+            flags = [
+                flag(n) for n in _SHAPING if getattr(other_settings, n) != getattr(settings, n)
+            ]
             raise SettingsError(
                 f"{first} and {name} were encoded with different "
                 f"{', '.join(flags) or 'checkpoints'}, so no one processor matches both; "
@@ -60,9 +62,11 @@ def _served(info: ModelInfo, settings: ModelSettings) -> list[Any]:
 
 def _chosen(sources: Sequence[Source], name: str | None) -> list[Source]:
     if name is None:
-        return [own for own in sources if own.samples and not own.held_out] or list(sources)
-    if not (named := [own for own in sources if name in (own.name, own.path)]):
-        names = {own.name or own.path for own in sources}
+        return [source for source in sources if source.samples and not source.held_out] or list(
+            sources
+        )
+    if not (named := [source for source in sources if name in (source.name, source.path)]):
+        names = {source.name or source.path for source in sources}
         raise SettingsError(f"--source {name} is none of the mixture's; {suggest(name, names)}")
     return named
 

@@ -112,8 +112,8 @@ def as_jinja(
     """It takes messages with parts. One that writes placeholders itself gets no `wrapper`."""
     steps = _JOINED + _POSITIONS[position] + _JOINED if position in _POSITIONS else ""
     written = {
-        kind: own.text.join(wrapper) if kind in ("image", "video") else own.text
-        for kind, own in template.placeholders.items()
+        kind: placeholder.text.join(wrapper) if kind in ("image", "video") else placeholder.text
+        for kind, placeholder in template.placeholders.items()
     }
     if isinstance(template, FixedTemplate):
         steps += _NO_QUESTION * template.captions + _AS_TEXT
@@ -123,7 +123,9 @@ def as_jinja(
         if written and template.content != "parts":
             steps += _AS_TEXT + _ONE_PART * (template.content == "one part")
         if template.video_source:
-            video, other = (own.removesuffix("\n") for own in (template.video_source, source))
+            video, other = (
+                candidate.removesuffix("\n") for candidate in (template.video_source, source)
+            )
             source = _BY_VIDEO.format(video=video, other=other)
     return _set(written=written) + _EACH.replace("STEPS", steps) + source if steps else source
 

@@ -103,7 +103,7 @@ class CopiedMember:
 
 def fetched_together(members: Sequence[CopiedMember]) -> Iterable[ArrayMember | CopiedMember]:
     """From object storage, where asking for one after another would mostly be waiting."""
-    remote = next((own.path for own in members if storage.is_remote(own.path)), None)
+    remote = next((copied.path for copied in members if storage.is_remote(copied.path)), None)
     return storage.each(CopiedMember.fetched, members, remote) if remote else members
 
 
@@ -116,10 +116,12 @@ def token_members(arrays: Mapping[str, NDArray[Any]]) -> dict[str, ArrayMember]:
 
 def _write_header(out: storage.Writer, name: str, size: int) -> None:
     """As `tarfile` writes it, but several times faster. Its time and owner are zero."""
-    own = name.encode(), b"%011o" % size
-    assert len(own[0]) <= 100 and len(own[1]) == 11, "USTAR holds no longer name or larger file"
-    checksum = _BLANK_SUM + sum(own[0]) + sum(own[1])
-    out.write(_HEADER.pack(own[0], _OWNER, own[1], _TIME, b"%06o\0 " % checksum, _KIND))
+    fields = name.encode(), b"%011o" % size
+    assert len(fields[0]) <= 100 and len(fields[1]) == 11, (
+        "USTAR holds no longer name or larger file"
+    )
+    checksum = _BLANK_SUM + sum(fields[0]) + sum(fields[1])
+    out.write(_HEADER.pack(fields[0], _OWNER, fields[1], _TIME, b"%06o\0 " % checksum, _KIND))
 
 
 def write_members(
@@ -218,7 +220,7 @@ def read_opening(path: str, offset: int) -> bytearray:
 def read_head_size(path: str, offset: int) -> int:
     """A record's bytes before its media."""
     record = Record.parse(memoryview(read_opening(path, offset)), path, offset)
-    return max(record.offsets[own.file] + own.size for own in record.meta.members.values())
+    return max(record.offsets[member.file] + member.size for member in record.meta.members.values())
 
 
 def _damaged(path: str, file: str) -> RunError:

@@ -44,9 +44,9 @@ class GenerationEncoder:
 
     def encode(self, sample: Sample, notes: set[str], compact: bool) -> list[EncodedDocument]:
         sample = with_source_rate(sample)
-        own = replace(self, canvas=self._canvas(sample, notes))
+        budgeted = replace(self, canvas=self._canvas(sample, notes))
         return [
-            own._encode(sample, role, _parts(turns), notes, compact)
+            budgeted._encode(sample, role, _parts(turns), notes, compact)
             for role, turns in sample.documents().items()
         ]
 
@@ -100,7 +100,9 @@ class GenerationEncoder:
                 "too_large",
                 f"{characters:,} characters exceed {MAX_CHARACTERS:,}; shorten the caption",
             )
-        cleaned = [clean_caption(own, self.cleaning, self.keep_chinese) for own in candidates]
+        cleaned = [
+            clean_caption(caption, self.cleaning, self.keep_chinese) for caption in candidates
+        ]
         if not all(cleaned):
             notes.add("caption left empty by cleaning; see --clean and --keep-chinese")
         return cleaned

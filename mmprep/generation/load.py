@@ -67,15 +67,19 @@ def _canvas(settings: GenerationSettings) -> Canvas:
 def _caption_tokenizer(spec: str, flag: str) -> CaptionTokenizer:
     sized = re.fullmatch(r"(.+)@(\d{1,9})", spec)
     name = sized[1] if sized else spec
-    source = pretrained(transformers.AutoTokenizer, name, flag)
-    require_usable(source, name)
-    own = source.model_max_length if source.model_max_length <= _LONGEST else _LENGTH
-    length, empty = int(sized[2]) if sized else own, tuple(source.encode(""))
+    hf_tokenizer = pretrained(transformers.AutoTokenizer, name, flag)
+    require_usable(hf_tokenizer, name)
+    stated = hf_tokenizer.model_max_length if hf_tokenizer.model_max_length <= _LONGEST else _LENGTH
+    length, empty = int(sized[2]) if sized else stated, tuple(hf_tokenizer.encode(""))
     if not len(empty) < length <= _LONGEST:
         raise SettingsError(f"{flag} {spec}: give a length from {len(empty) + 1} to {_LONGEST}")
-    definition = json.loads(source.backend_tokenizer.to_str())
+    definition = json.loads(hf_tokenizer.backend_tokenizer.to_str())
     definition.update(truncation=None, padding=None)
     controls = {t["id"]: t["content"] for t in definition["added_tokens"] if t["special"]}
-    pad_id = source.eos_token_id if source.pad_token_id is None else source.pad_token_id
-    encoder = TextEncoder(length, pad_id or 0, source.padding_side == "left", empty)
-    return CaptionTokenizer(json.dumps(definition), controls, encoder, source.truncation_side)
+    pad_id = (
+        hf_tokenizer.eos_token_id
+        if hf_tokenizer.pad_token_id is None
+        else hf_tokenizer.pad_token_id
+    )
+    encoder = TextEncoder(length, pad_id or 0, hf_tokenizer.padding_side == "left", empty)
+    return CaptionTokenizer(json.dumps(definition), controls, encoder, hf_tokenizer.truncation_side)

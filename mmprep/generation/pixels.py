@@ -156,8 +156,8 @@ def _require_same_shape(media: Image | Video, size: Size, target: Size) -> None:
         )
 
 
-def _crop(own: Size, size: Size) -> Steps:
-    scaled = latents.covering(own, size)
+def _crop(source: Size, size: Size) -> Steps:
+    scaled = latents.covering(source, size)
     faults.require_sane_size("a frame, once scaled to cover the canvas,", *scaled)
     return Resize(scaled, "bicubic"), Centre(size)
 

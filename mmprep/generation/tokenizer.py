@@ -52,6 +52,6 @@ class CaptionTokenizer:
                     )
         lengths = np.array([len(row) for row in rows], np.int32)
         ids = np.full((len(rows), max(1, lengths.max())), self.encoder.pad_id, np.int32)
-        for row, own in zip(ids, rows, strict=True):
-            row[: len(own)] = own
+        for row, tokens in zip(ids, rows, strict=True):
+            row[: len(tokens)] = tokens
         return ids, lengths

@@ -49,7 +49,7 @@ class Shares:
 
     def shares(self) -> dict[str, float]:
         total = max(sum(self.counts.values()), 1)
-        return {name: own / total for name, own in self.counts.items()}
+        return {name: count / total for name, count in self.counts.items()}
 
 
 @dataclass

@@ -1,4 +1,4 @@
-"""Single encoded samples and packs, read without their media."""
+"""Finding single samples and packs, by id or by number, and reading them without their media."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -100,10 +100,10 @@ def encoded_at(folder: str, part: File, rows: list[int]) -> Iterator[list[Inspec
     index = read_index(folder, part, ["group", "offset", "head_size"]).to_pylist()
     path, wanted = storage.join(folder, part.name), set(rows)
     for _, numbers in groupby(range(len(index)), lambda row: index[row]["group"] or row):
-        if not wanted.isdisjoint(own := list(numbers)):
+        if not wanted.isdisjoint(group := list(numbers)):
             yield [
                 InspectedPack.read(path, index[row]["offset"], index[row]["head_size"])
-                for row in own
+                for row in group
             ]
 
 
@@ -120,7 +120,9 @@ def encoded_with(
 
 def samples_with(folder: str, manifest: IngestManifest, wanted: str) -> Iterator[Sample]:
     paths = [storage.join(folder, part.name) for part in manifest.parts]
-    found = storage.each(lambda own: _rows_of(read_table(own, ["id"])["id"], wanted), paths, folder)
+    found = storage.each(
+        lambda path: _rows_of(read_table(path, ["id"])["id"], wanted), paths, folder
+    )
     for path, rows in zip(paths, found, strict=True):
         yield from read_samples(path, rows)
 
@@ -155,7 +157,7 @@ def with_id(folder: str, manifest: Manifest, wanted: str, most: int) -> list[Cho
     # An argument that is not valid text is no id.
     valid = wanted == wanted.encode(errors="replace").decode()
     matches = islice(_matches(folder, manifest, wanted), most * valid)
-    if not (found := [own for match in matches for own in match]):
+    if not (found := [entry for match in matches for entry in match]):
         raise SettingsError(
             f"{folder} has no sample with the id {wanted!r}; look for it in the rejects.jsonl "
             "of this stage and the earlier ones"
@@ -171,4 +173,8 @@ def _matches(folder: str, manifest: Manifest, wanted: str) -> Iterator[Sequence[
             yield [InspectedDocument(row, 0) for row in rows]
     elif isinstance(manifest, PackManifest):
         for row in packs_with(folder, manifest, wanted):
-            yield [own for own in documents_of(row) if row.meta.documents[own.number].id == wanted]
+            yield [
+                document
+                for document in documents_of(row)
+                if row.meta.documents[document.number].id == wanted
+            ]

@@ -20,9 +20,9 @@ class StageOutput:
     @property
     def rejected_earlier(self) -> int:
         return sum(
-            own.counts.rejected
-            for name, (folder, own) in self.stages.items()
-            if own and folder != self.folder and not name.endswith(_ASIDE)
+            manifest.counts.rejected
+            for name, (folder, manifest) in self.stages.items()
+            if manifest and folder != self.folder and not name.endswith(_ASIDE)
         )
 
     def finished(self) -> Manifest:
@@ -35,10 +35,10 @@ class StageOutput:
 
 def open_output(folder: str) -> StageOutput:
     datasets = storage.join(folder, "datasets")
-    own = storage.exists(storage.join(folder, MANIFEST))
+    is_stage = storage.exists(storage.join(folder, MANIFEST))
     names = [
         name
-        for name in ([] if own else storage.names_in(datasets))
+        for name in ([] if is_stage else storage.names_in(datasets))
         if storage.is_folder(storage.join(datasets, name, "samples"))
     ]
     if not names:
@@ -46,7 +46,7 @@ def open_output(folder: str) -> StageOutput:
     shards = storage.join(folder, "shards")
     packed, stages = _manifest(shards), {}
     # A dataset's folders outlive its entry in the recipe.
-    mixed = [own.name for own in packed.sources] if isinstance(packed, PackManifest) else []
+    mixed = [source.name for source in packed.sources] if isinstance(packed, PackManifest) else []
     for name in names:
         aside = _ASIDE if name not in mixed and set(mixed) & set(names) else ""
         for stage in ("samples", "encoded"):

@@ -32,9 +32,9 @@ def overview(output: StageOutput, seq_lens: Sequence[int] = (), align: int = 1) 
         blocks += _mixture(manifest)
     if output.stages:
         blocks.append(_stages(output))
-    for name, (path, own) in (output.stages or {"": (folder, manifest)}).items():
-        if own:
-            blocks += _remarks(path, own, f" in {name}" * bool(name))
+    for name, (path, stage_manifest) in (output.stages or {"": (folder, manifest)}).items():
+        if stage_manifest:
+            blocks += _remarks(path, stage_manifest, f" in {name}" * bool(name))
     return blocks
 
 
@@ -57,12 +57,16 @@ def _mixture(manifest: PackManifest) -> Iterator[Table]:
     sources = manifest.sources
     yield _sources("Mixture", "weight", [(s, f"{s.weight:g}") for s in sources if not s.held_out])
     if held := manifest.validation:
-        sets = [(own, "whole" if own.held_out else "drawn") for own in held.sources if own.samples]
+        sets = [
+            (source, "whole" if source.held_out else "drawn")
+            for source in held.sources
+            if source.samples
+        ]
         yield _sources("Held out", "set", sets)
     rows = [
-        [own.name, f"{own.excluded:,}", f"{own.overlapping:,}"]
-        for own in sources
-        if own.excluded or own.overlapping
+        [source.name, f"{source.excluded:,}", f"{source.overlapping:,}"]
+        for source in sources
+        if source.excluded or source.overlapping
     ]
     if rows:
         yield Table("Left out", ["source", "excluded by id", "overlapping a held-out set"], rows)
@@ -70,12 +74,16 @@ def _mixture(manifest: PackManifest) -> Iterator[Table]:
 
 def _sources(title: str, second: str, sources: list[tuple[Source, str]]) -> Table:
     """Each comes with its second cell."""
-    totals = {name: sum(getattr(own, name) for own, _ in sources) for name in _MEASURES}
+    totals = {name: sum(getattr(source, name) for source, _ in sources) for name in _MEASURES}
     rows = [
-        [own.name, cell, *(counted(getattr(own, name), total) for name, total in totals.items())]
-        for own, cell in sources
+        [
+            source.name,
+            cell,
+            *(counted(getattr(source, name), total) for name, total in totals.items()),
+        ]
+        for source, cell in sources
     ]
-    bars = [own.tokens / max(totals["tokens"], 1) for own, _ in sources]
+    bars = [source.tokens / max(totals["tokens"], 1) for source, _ in sources]
     note = "As written, with any repeats. Bars show the share of the tokens."
     return Table(title, ["source", second, *totals], rows, note, bars=bars)
 
@@ -84,9 +92,15 @@ def _stages(output: StageOutput) -> Table:
     rows = []
     for name, (_, manifest) in output.stages.items():
         if manifest:
-            own = manifest.counts
+            counts = manifest.counts
             rows.append(
-                [name, *(f"{n:,}" for n in (own.read, own.kept, own.rejected, own.unselected))]
+                [
+                    name,
+                    *(
+                        f"{n:,}"
+                        for n in (counts.read, counts.kept, counts.rejected, counts.unselected)
+                    ),
+                ]
             )
         else:
             rows.append([f"{name} (unfinished)", "", "", "", ""])
@@ -98,7 +112,7 @@ def _remarks(folder: str, manifest: Manifest, where: str) -> Iterator[Block]:
     if manifest.reasons:
         examples = reject_examples(folder, manifest, _EXAMPLES)
         problems = [
-            Problem(reason, count, [f"{own} (id {own.id})" for own in examples[reason]])
+            Problem(reason, count, [f"{reject} (id {reject.id})" for reject in examples[reason]])
             for reason, count in most_first(manifest.reasons)
         ]
         yield Rejects(f"Rejects{where}", problems, f"All are in {storage.join(folder, REJECTS)}.")

@@ -24,8 +24,8 @@ def added(totals: Ints, places: Ints, *values: Ints | int) -> Ints:
     """Each of `values` is added to its row of `totals`, which grows to have the `places`."""
     if (lacking := int(places.max(initial=0)) + 1 - totals.shape[1]) > 0:
         totals = np.pad(totals, [(0, 0), (0, lacking)])
-    for row, own in zip(totals, values, strict=True):
-        np.add.at(row, places, np.asarray(own, np.int64))
+    for row, amounts in zip(totals, values, strict=True):
+        np.add.at(row, places, np.asarray(amounts, np.int64))
     return totals
 
 
@@ -41,7 +41,7 @@ class RowLengths:
         if len(starts := np.flatnonzero(openings(index["group"]) == SAMPLE)):
             lengths, targets = index["length"].to_numpy(), index["targets"].to_numpy()
             room = aligned(lengths, self._align) // self._align
-            room, *sums = (np.add.reduceat(own, starts) for own in (room, lengths, targets))
+            room, *sums = (np.add.reduceat(column, starts) for column in (room, lengths, targets))
             self._totals = added(self._totals, room.clip(min=1), 1, *sums)
 
     def table(self, asked: Sequence[int]) -> Table:
@@ -59,7 +59,10 @@ class RowLengths:
             counts = Counts(everything[0], kept[0], everything[0] - kept[0])
             if fails := "*" * bool(failure_reason(counts, RunOptions())):
                 remarks["* So many rejects fail the run; see --overlong and --max-rejects."] = None
-            lost = [counted(n - own, n) for n, own in zip(everything, kept, strict=True)]
+            lost = [
+                counted(n - fitting_count, n)
+                for n, fitting_count in zip(everything, kept, strict=True)
+            ]
             plan = f"{about}{packs:,}", f"{about}{fills[-1]:.2%}"
             rows.append([f"{seq_len}{fails}", *plan, *lost])
         header = ["--seq-len", "packs", "fill", "samples lost", "tokens lost", "targets lost"]

@@ -28,7 +28,7 @@ _FILES = 12
 def spread(parts: Sequence[File], many: int) -> Iterator[tuple[File, list[int]]]:
     """Rows from all over the parts: every one, if there are no more than `many`."""
     counts = [part.count or 0 for part in parts]
-    return ((parts[own], rows) for own, rows in spread_rows(counts, min(many, sum(counts)), 0))
+    return ((parts[part], rows) for part, rows in spread_rows(counts, min(many, sum(counts)), 0))
 
 
 def some_samples(folder: str, manifest: IngestManifest, places: int, run: int) -> Iterator[Sample]:
@@ -50,9 +50,11 @@ def of_samples(folder: str, manifest: IngestManifest) -> list[Block]:
         having["text only"] += int((~counts.any(axis=0)).sum())
     total, characters, turns = files.total(), [], []
     for sample in some_samples(folder, manifest, _PLACES, _RUN):
-        own = [*sample.messages, *(sample.chosen or ()), *(sample.rejected or ())]
-        characters.append(sum(len(p.text) for t in own for p in t.content if isinstance(p, Text)))
-        turns.append(len(own))
+        every_turn = [*sample.messages, *(sample.chosen or ()), *(sample.rejected or ())]
+        characters.append(
+            sum(len(p.text) for t in every_turn for p in t.content if isinstance(p, Text))
+        )
+        turns.append(len(every_turn))
     note = _sampled(len(turns), total, "samples")
     rows = [
         [name, f"{n:,}", percent(n, total), f"{items[name]:,}"] for name, n in (+having).items()
@@ -75,16 +77,16 @@ def of_encoded(
     random, drawn = np.random.default_rng(0), np.zeros((0, 4), np.int64)
     indexes = storage.each(lambda part: read_index(folder, part, columns), manifest.parts, folder)
     for number, index in enumerate(indexes):
-        own = {name: index[name].to_numpy() for name in columns[2:]}
-        lengths = added(lengths, own["length"], 1)
+        column = {name: index[name].to_numpy() for name in columns[2:]}
+        lengths = added(lengths, column["length"], 1)
         forecast.add(index)
         files.update(_by_source(index))
-        rows = np.flatnonzero(own["media_cost"])
-        targets += int(own["targets"].sum())
-        cost, with_media = cost + int(own["media_cost"].sum()), with_media + len(rows)
+        rows = np.flatnonzero(column["media_cost"])
+        targets += int(column["targets"].sum())
+        cost, with_media = cost + int(column["media_cost"].sum()), with_media + len(rows)
         # Each document with media draws a lot, and those with the lowest are read.
         lots, parts = random.integers(1 << 62, size=len(rows)), np.full(len(rows), number)
-        places = np.column_stack([lots, parts, own["offset"][rows], own["head_size"][rows]])
+        places = np.column_stack([lots, parts, column["offset"][rows], column["head_size"][rows]])
         drawn = np.concatenate([drawn, places])
         if len(drawn) > _DOCUMENTS:
             drawn = drawn[drawn[:, 0].argpartition(_DOCUMENTS)[:_DOCUMENTS]]
@@ -140,7 +142,9 @@ def _sampled(seen: int, total: int, what: str, opening: str = "Sampled") -> str:
 
 
 def _by_source(table: pa.Table) -> dict[str, int]:
-    return {own["values"]: own["counts"] for own in table["source"].value_counts().to_pylist()}
+    return {
+        entry["values"]: entry["counts"] for entry in table["source"].value_counts().to_pylist()
+    }
 
 
 def _files(files: Counter[str], unit: str) -> list[Table]:

@@ -20,7 +20,7 @@ def summarise(folder: str, manifest: Manifest) -> list[str]:
     if manifest.counts.rejected:
         lines.append(f"  every reject is in {storage.join(folder, REJECTS)}")
     # Why records were left out is never crowded out by other notes.
-    notes = sorted(most_first(manifest.notes), key=lambda own: not own[0].startswith("left out"))
+    notes = sorted(most_first(manifest.notes), key=lambda note: not note[0].startswith("left out"))
     lines += [f"  noted {count:,} {note}" for note, count in notes[:_MOST_NOTES]]
     if len(notes) > _MOST_NOTES:
         lines.append(f"  {len(notes) - _MOST_NOTES:,} more kinds of note are in the manifest")
@@ -45,8 +45,8 @@ def reject_examples(folder: str, manifest: Manifest, most: int) -> dict[str, lis
     wanted = sum(min(count, most) for count in manifest.reasons.values())
     if wanted and storage.exists(storage.join(folder, REJECTS)):
         for reject in islice(read_rejects(folder), _REJECTS_SEARCHED):
-            if len(own := examples.setdefault(reject.reason, [])) < most:
-                own.append(reject)
+            if len(found := examples.setdefault(reject.reason, [])) < most:
+                found.append(reject)
                 if not (wanted := wanted - 1):
                     break
     return examples
@@ -73,7 +73,7 @@ def _packing(manifest: PackManifest, with_sources: bool) -> Iterator[str]:
             f"(at best {manifest.fill_bound:.2%}), {manifest.targets:,} targets"
         )
     if with_sources and len(manifest.sources) > 1:
-        for source in (own for own in manifest.sources if not own.held_out):
+        for source in (source for source in manifest.sources if not source.held_out):
             yield (
                 f"  {source.tokens / max(manifest.tokens, 1):6.1%} of the tokens, "
                 f"{source.samples:,} samples, {source.targets:,} targets from {source.name}"

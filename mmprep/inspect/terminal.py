@@ -1,4 +1,4 @@
-"""Overviews and transcripts as lines: in colour on a terminal, and with marks in a pipe."""
+"""What `inspect` prints: in colour on a terminal, and with marks in a pipe."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -105,11 +105,11 @@ class Terminal:
     def _text(self, pieces: Sequence[TextRun]) -> Iterator[str]:
         text = ""
         for target, run in groupby(pieces, lambda piece: piece.target):
-            own = "".join(map(self._piece, run))
+            marked = "".join(map(self._piece, run))
             if target and not self.colour:
-                body = own.removesuffix("\n")
-                own = f"⟦{body}⟧{own[len(body) :]}"
-            text += own
+                body = marked.removesuffix("\n")
+                marked = f"⟦{body}⟧{marked[len(body) :]}"
+            text += marked
         return iter(text.removesuffix("\n").split("\n"))
 
     def _piece(self, piece: TextRun) -> str:
@@ -141,15 +141,15 @@ def sample_lines(
     if vocabulary and vocabulary.problem:
         yield from terminal.heading(vocabulary.problem)
     pack = ""
-    for own in chosen:
-        if isinstance(own, Sample):
-            yield from terminal.transcript(of_sample(own))
+    for entry in chosen:
+        if isinstance(entry, Sample):
+            yield from terminal.transcript(of_sample(entry))
             continue
         assert vocabulary
-        if own.row.name != pack:
-            pack = own.row.name
-            yield from ("", *terminal.heading(pack, f"  {contents(own.row)}"))
-        yield from terminal.transcript(of_document(own.row, own.number, vocabulary))
+        if entry.row.name != pack:
+            pack = entry.row.name
+            yield from ("", *terminal.heading(pack, f"  {contents(entry.row)}"))
+        yield from terminal.transcript(of_document(entry.row, entry.number, vocabulary))
 
 
 def contents(pack: InspectedPack) -> str:

@@ -55,7 +55,9 @@ def of_sample(sample: Sample) -> Transcript:
     """Its targets are the answers, which a template has yet to mark out."""
     endings = {"": sample.messages, "chosen ": sample.chosen, "rejected ": sample.rejected}
     turns = [
-        (side + turn.role, list(_turn(turn))) for side, own in endings.items() for turn in own or ()
+        (side + turn.role, list(_turn(turn)))
+        for side, ending in endings.items()
+        for turn in ending or ()
     ]
     fields = _spelt(sample.extra) | _spelt({"tools": sample.tools} if sample.tools else {})
     return Transcript(sample.id, [f"{sample.source}:{sample.record}"], fields, turns, [])
@@ -87,8 +89,8 @@ def describe_part(part: Part) -> str:
 
 def of_document(row: InspectedPack, number: int, vocabulary: Vocabulary) -> Transcript:
     document, length = row.meta.documents[number], row.lengths[number]
-    own = slice(start := row.starts[number], start + length)
-    ids, kinds = row.tokens["input_ids"][own].tolist(), row.kinds[own].tolist()
+    extent = slice(start := row.starts[number], start + length)
+    ids, kinds = row.tokens["input_ids"][extent].tolist(), row.kinds[extent].tolist()
     media = row.media_of(number)
     facts = [f"{document.source}:{document.record}", *([document.role] if document.role else [])]
     if document.turns:  # Generation data has none, and its tokens only fill the row.

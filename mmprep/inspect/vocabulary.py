@@ -27,7 +27,9 @@ class Vocabulary:
             self.problem = f"Tokens are shown as ids: {error}. Name the checkpoint with --model."
         added = self._backend.get_added_tokens_decoder() if self._backend else {}
         self.controls = {number for number, token in added.items() if token.special}
-        self._placeholders = {own.token_id: kind for kind, own in reversed(info.media.items())}
+        self._placeholders = {
+            layout.token_id: kind for kind, layout in reversed(info.media.items())
+        }
 
     def token(self, number: int) -> str:
         known = self._backend and number >= 0 and self._backend.id_to_token(number)
@@ -84,10 +86,10 @@ def _file(name: str, file: str) -> bytes | None:
 def _checked(backend: Any, name: str, info: ModelInfo) -> Any:
     """With the tokens that encoding added. The manifest's digest needs the whole model loaded."""
     backend.add_special_tokens(sorted(info.added_tokens, key=info.added_tokens.__getitem__))
-    placeholders = {own.token_id for own in info.media.values() if own.token_id >= 0}
+    placeholders = {layout.token_id for layout in info.media.values() if layout.token_id >= 0}
     if (size := backend.get_vocab_size()) != info.vocab_size:
         raise SettingsError(f"{name} has {size:,} tokens, and this data {info.vocab_size:,}")
-    moved = any(backend.token_to_id(token) != own for token, own in info.added_tokens.items())
+    moved = any(backend.token_to_id(token) != number for token, number in info.added_tokens.items())
     if moved or not placeholders <= backend.get_added_tokens_decoder().keys():
         raise SettingsError(f"the special tokens of {name} have other ids than in this data")
     return backend

@@ -92,7 +92,7 @@ class OutputFolder:
 
     def holds_work(self) -> bool:
         """Whether clearing the folder would lose a kept record."""
-        return self.manifest() is not None or any(own.parts for _, own in self.receipts())
+        return self.manifest() is not None or any(receipt.parts for _, receipt in self.receipts())
 
     def size(self) -> int:
         """The bytes of its finished parts."""
@@ -219,22 +219,22 @@ class OutputFolder:
     @contextmanager
     def drafts(self, task: str) -> Iterator[str]:
         """A local folder for files in the making. What a killed try at the task left there goes."""
-        own = self.discard_drafts(task)
+        parent = self.discard_drafts(task)
         # A node that was given up for lost may still be at work on the same task.
-        drafts = storage.join(own, uuid.uuid4().hex)
+        drafts = storage.join(parent, uuid.uuid4().hex)
         try:
             yield drafts
         finally:
             storage.remove_tree(drafts)
-            storage.remove_if_empty(own)
+            storage.remove_if_empty(parent)
 
     def discard_drafts(self, task: str) -> str:
         """Returns where they lay."""
-        own = self.path(f"{_DRAFTS}/{task}")
+        parent = self.path(f"{_DRAFTS}/{task}")
         if storage.is_remote(self.root):
-            own = os.path.join(tempfile.gettempdir(), f"mmprep-{digest([own, os.getuid()])}")
-        storage.remove_tree(own)
-        return own
+            parent = os.path.join(tempfile.gettempdir(), f"mmprep-{digest([parent, os.getuid()])}")
+        storage.remove_tree(parent)
+        return parent
 
     def write(self, name: str, chunks: Iterable[storage.Bytes], durable: bool = True) -> File:
         """Write a file that appears whole or not at all."""

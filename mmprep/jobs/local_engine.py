@@ -38,7 +38,9 @@ class _Attempt:
             )
         failed_records = self.task.failed_records
         unexplained = sum(count for at, count in self.deaths.items() if at not in failed_records)
-        starved = [own.reason for own in failed_records.values()].count("out_of_memory") >= _STARVED
+        starved = [failure.reason for failure in failed_records.values()].count(
+            "out_of_memory"
+        ) >= _STARVED
         if unexplained >= _TRIES or starved:
             raise RunError(
                 f"the worker on {self.task.name} {how}, as others did before it. The same command "

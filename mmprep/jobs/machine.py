@@ -17,8 +17,8 @@ def _limits(controller: str, *names: str) -> Iterator[list[int]]:
         for line in _MEMBERSHIP.read_text().splitlines():
             _, controllers, path = line.split(":", 2)
             if controller in controllers.split(","):
-                own = Path(path.lstrip("/"))
-                for group in (own, *own.parents):
+                innermost = Path(path.lstrip("/"))
+                for group in (innermost, *innermost.parents):
                     with suppress(OSError, ValueError):  # "max" is no limit.
                         files = (_GROUPS / controller / group / name for name in names)
                         yield [int(word) for file in files for word in file.read_text().split()]

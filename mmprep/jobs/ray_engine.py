@@ -29,8 +29,8 @@ def _run_there(run: str, runner: list[Any], task: Task) -> tuple[Receipt | None,
     global _held
     if _held is None or _held[0] != run:
         _release()
-        own: TaskRunner = ray.get(runner[0])
-        _held = run, own, local_engine(1, own.stage.worker_imports)
+        received: TaskRunner = ray.get(runner[0])
+        _held = run, received, local_engine(1, received.stage.worker_imports)
     try:
         return _held[2].run(_held[1], [task], lambda _: None)[0], None
     except (RunError, SettingsError, StrictStop, OSError) as error:

@@ -89,8 +89,8 @@ def run_share(
             why = f"was planned otherwise: {run.job.difference(old)}" if old else "has no plan"
             raise SettingsError(f"{output} {why}; run the same command with --plan first")
         if not finished:
-            own = run.tasks[share[0] :: share[1]]
-            run.execute(run.pending(own), own)
+            tasks = run.tasks[share[0] :: share[1]]
+            run.execute(run.pending(tasks), tasks)
 
 
 @contextmanager

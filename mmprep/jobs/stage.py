@@ -54,7 +54,7 @@ class StagePlan(Generic[P]):
     def digest(self) -> str:
         """Each run plans for itself, and with other libraries could plan otherwise."""
         digest, seen = hashlib.sha256(), set()
-        for value in (own for part in self.parts for own in (part.count, *vars(part).values())):
+        for value in (value for part in self.parts for value in (part.count, *vars(part).values())):
             if isinstance(value, int | range):
                 digest.update(f"{value};".encode())
             elif hasattr(value, "tobytes") and id(value) not in seen:  # Parts may share an array.

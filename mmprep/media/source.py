@@ -1,4 +1,4 @@
-"""From a sample's reference to the bytes that it names."""
+"""From a sample's reference to the bytes that it names, in a file or a Kaldi archive."""
 
 import io
 import posixpath

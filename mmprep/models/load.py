@@ -67,28 +67,32 @@ def load_with_checkpoint(name: str, settings: ModelSettings) -> tuple[Model, Che
         what = f"{name} ({family.name}); it is for a model with a --vision-tower"
         inapplicable = dict.fromkeys(FOR_TOWERS, what)
         media = family.media(checkpoint)
-    source = checkpoint.tokenizer
-    require_usable(source, name)
+    hf_tokenizer = checkpoint.tokenizer
+    require_usable(hf_tokenizer, name)
     media = {kind: part.within(preset.budgets).within(settings) for kind, part in media.items()}
     inapplicable |= _inapplicable_to_parts(media, f"{name} ({family.name})")
-    media, added = _with_ids(media, source, settings, preset, name)
-    added |= add_tokens(source, settings.add_token)
+    media, added = _with_ids(media, hf_tokenizer, settings, preset, name)
+    added |= add_tokens(hf_tokenizer, settings.add_token)
 
     placeholders = {kind: part.placeholder for kind, part in media.items()}
     chat, document, unrendered = make_renderers(
         name, checkpoint, family, placeholders, settings, preset
     )
     inapplicable |= unrendered
-    tokenizer = make_tokenizer(source, chat, media, settings)
+    tokenizer = make_tokenizer(hf_tokenizer, chat, media, settings)
 
-    pad_id = source.eos_token_id if source.pad_token_id is None else source.pad_token_id
+    pad_id = (
+        hf_tokenizer.eos_token_id
+        if hf_tokenizer.pad_token_id is None
+        else hf_tokenizer.pad_token_id
+    )
     info = ModelInfo(
         name=name,
         family=family.name,
         model_type=getattr(checkpoint.config, "model_type", ""),
         tokenizer=digest(tokenizer.definition),
         template=digest([_dateless(chat), document]),
-        vocab_size=len(source),
+        vocab_size=len(hf_tokenizer),
         pad_id=pad_id or 0,
         mrope=family.mrope,
         prompt_ids=prompt_ids(chat, tokenizer) if chat else None,
@@ -102,7 +106,7 @@ def load_with_checkpoint(name: str, settings: ModelSettings) -> tuple[Model, Che
     boxes = BOX_FORMATS.get(
         settings.box_format or (not settings.points and family.box_format) or ""
     )
-    notes = spelled_out(boxes.tokens if boxes else (), source)
+    notes = spelled_out(boxes.tokens if boxes else (), hf_tokenizer)
     model = Model(
         info,
         settings,
@@ -137,10 +141,10 @@ def _require_readable(info: ModelInfo) -> None:
             )
 
 
-def _dateless(form: Renderer | None) -> object:
-    if form and isinstance(form.template, ChatTemplate):
-        return {**vars(form), "template": {**vars(form.template), "now": None}}
-    return form
+def _dateless(renderer: Renderer | None) -> object:
+    if renderer and isinstance(renderer.template, ChatTemplate):
+        return {**vars(renderer), "template": {**vars(renderer.template), "now": None}}
+    return renderer
 
 
 def _detect(name: str) -> tuple[Checkpoint, Family]:
@@ -192,10 +196,14 @@ def _inapplicable_to_parts(parts: Mapping[str, MediaPart], model: str) -> Inappl
 
 
 def _with_ids(
-    media: Mapping[str, MediaPart], source: Any, settings: ModelSettings, preset: Preset, name: str
+    media: Mapping[str, MediaPart],
+    hf_tokenizer: Any,
+    settings: ModelSettings,
+    preset: Preset,
+    name: str,
 ) -> tuple[dict[str, MediaPart], dict[str, int]]:
     """Give each layout its placeholder's id. Also gives the tokens that had to be added."""
-    known = added_tokens(source)
+    known = added_tokens(hf_tokenizer)
     fillers = {kind: part.placeholder.filler for kind, part in media.items()}
     lacking = settings.composed and not set(fillers.values()) <= known.keys()
     style = settings.placeholders or preset.placeholders or ("sentinels" if lacking else "tokens")
@@ -208,8 +216,8 @@ def _with_ids(
     if missing and not settings.composed:
         raise SettingsError(f"--model {name}: its tokenizer lacks the token {missing[0]}; add it")
     missing += [token for token in START_END if settings.image_start_end and token not in known]
-    source.add_tokens(list(dict.fromkeys(missing)), special_tokens=True)
-    ids = added_tokens(source) | sentinels
+    hf_tokenizer.add_tokens(list(dict.fromkeys(missing)), special_tokens=True)
+    ids = added_tokens(hf_tokenizer) | sentinels
     return {
         kind: replace(
             part, layout=msgspec.structs.replace(part.layout, token_id=ids[fillers[kind]])

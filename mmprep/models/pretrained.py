@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from mmprep.chat.tokenizer import Affixes, Tokenizer
-from mmprep.chat.words import splits_at_words
+from mmprep.chat.word_cache import splits_at_words
 from mmprep.errors import SettingsError
 
 
@@ -21,23 +21,25 @@ def pretrained(loader: Any, name: str, flag: str = "--model") -> Any:
         ) from None
 
 
-def require_usable(source: Any, name: str) -> None:
-    if not hasattr(source, "backend_tokenizer"):
+def require_usable(hf_tokenizer: Any, name: str) -> None:
+    if not hasattr(hf_tokenizer, "backend_tokenizer"):
         raise SettingsError(f"--model {name} needs a tokenizer.json; convert its tokenizer")
     # Without its files, transformers builds a tokenizer that knows only the special tokens.
-    if "word" not in source.decode(source.encode("a word")):
+    if "word" not in hf_tokenizer.decode(hf_tokenizer.encode("a word")):
         raise SettingsError(f"--model {name} has no vocabulary; restore its tokenizer.json")
 
 
-def added_tokens(source: Any) -> dict[str, int]:
-    tokens = source.added_tokens_decoder
+def added_tokens(hf_tokenizer: Any) -> dict[str, int]:
+    tokens = hf_tokenizer.added_tokens_decoder
     return {str(token): number for number, token in tokens.items() if str(token).strip()}
 
 
-def tokenizer_of(source: Any, reserved: Collection[str]) -> Tokenizer:
+def tokenizer_of(hf_tokenizer: Any, reserved: Collection[str]) -> Tokenizer:
     """Of the tokenizer that transformers built, which can differ from `tokenizer.json`."""
     # Left unparsed, since the vocabulary would take seconds.
-    fields = msgspec.json.decode(source.backend_tokenizer.to_str(), type=dict[str, msgspec.Raw])
+    fields = msgspec.json.decode(
+        hf_tokenizer.backend_tokenizer.to_str(), type=dict[str, msgspec.Raw]
+    )
     added = msgspec.json.decode(fields["added_tokens"])
     for token in added:
         # Only special tokens can be kept as text, and a typed placeholder must never be live.
@@ -50,7 +52,7 @@ def tokenizer_of(source: Any, reserved: Collection[str]) -> Tokenizer:
     return Tokenizer(definition, controls, by_words=splits_at_words(normalizer, splitter, added))
 
 
-def affixes_of(source: Any) -> Affixes:
-    bare, full = (source.encode("a", add_special_tokens=add) for add in (False, True))
+def affixes_of(hf_tokenizer: Any) -> Affixes:
+    bare, full = (hf_tokenizer.encode("a", add_special_tokens=add) for add in (False, True))
     start = full.index(bare[0])
-    return Affixes(tuple(full[:start]), tuple(full[start + len(bare) :]), source.bos_token)
+    return Affixes(tuple(full[:start]), tuple(full[start + len(bare) :]), hf_tokenizer.bos_token)

@@ -53,9 +53,9 @@ def make_renderers(
         chat = _jinja(choice, source, name, checkpoint, family, placeholders, settings)
         if settings.tools and "tools" not in variables_of(source):
             inapplicable["tools"] = "a chat template that has no place for them; see --template"
-    own = chat.position if chat else "line" if settings.composed else "inline"
+    usual = chat.position if chat else "line" if settings.composed else "inline"
     captions = bool(named and named.captions)
-    position = settings.media_position or (own if captions else preset.position or own)
+    position = settings.media_position or (usual if captions else preset.position or usual)
     inner = START_END if settings.image_start_end else ("", "")
     if chat:
         wrapper = chat.wrapper[0] + inner[0], inner[1] + chat.wrapper[1]
@@ -202,22 +202,22 @@ def _file_source(path: str) -> str:
         raise SettingsError(f"--template {path} cannot be read ({error}); give UTF-8") from None
 
 
-def prompt_ids(form: Renderer, tokenizer: Tokenizer) -> list[int] | None:
+def prompt_ids(renderer: Renderer, tokenizer: Tokenizer) -> list[int] | None:
     """The tokens that follow a user's turn with `add_generation_prompt=True`."""
     try:
-        segments = form.template.render(EXCHANGE, None, set())
+        segments = renderer.template.render(EXCHANGE, None, set())
         text = text_of(segments)
-        ranges = turn_ranges(text, segments, EXCHANGE, form.framing)
+        ranges = turn_ranges(text, segments, EXCHANGE, renderer.framing)
     except BadSample:
         return None
     if len(ranges) < len(EXCHANGE):
         return None  # It leaves out the question.
     # A space before an answer is mostly part of the answer's first token.
     asking = text[: ranges[1].content[0]].rstrip(" ")
-    if isinstance(form.template, ChatTemplate) and form.framing.prompt:
-        asking = form.template.plain(EXCHANGE[:1], prompt=True)
+    if isinstance(renderer.template, ChatTemplate) and renderer.framing.prompt:
+        asking = renderer.template.plain(EXCHANGE[:1], prompt=True)
     if not asking.startswith(text[: ranges[0].end]):
         return None
-    tokens, _ = tokenizer.encode(asking, [], form.affixes)
-    stop = len(tokens) - len(form.affixes.suffix)
+    tokens, _ = tokenizer.encode(asking, [], renderer.affixes)
+    stop = len(tokens) - len(renderer.affixes.suffix)
     return tokens.ids[tokens.covering(0, ranges[0].end)[1] : stop].tolist() or None

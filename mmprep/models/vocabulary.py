@@ -17,35 +17,45 @@ from mmprep.models.settings import ModelSettings
 from mmprep.settings import suggest
 
 
-def add_tokens(source: Any, tokens: Iterable[str]) -> dict[str, int]:
+def add_tokens(hf_tokenizer: Any, tokens: Iterable[str]) -> dict[str, int]:
     """Gives the new ones. They are not special, so that decoding an answer keeps them."""
-    known = added_tokens(source)
+    known = added_tokens(hf_tokenizer)
     new = [token for token in dict.fromkeys(tokens) if token not in known]
     for token in new:
         # The longer would be found first, also where the template writes the shorter.
-        if inner := next((own for own in known if own[0] in "<[" and own in token), None):
+        if inner := next(
+            (
+                known_token
+                for known_token in known
+                if known_token[0] in "<[" and known_token in token
+            ),
+            None,
+        ):
             raise SettingsError(
                 f"--add-token {token!r} holds the token {inner}, whose place it would take; "
                 "add only the rest"
             )
-    source.add_tokens([AddedToken(token, normalized=False) for token in new])
-    ids = added_tokens(source)
+    hf_tokenizer.add_tokens([AddedToken(token, normalized=False) for token in new])
+    ids = added_tokens(hf_tokenizer)
     return {token: ids[token] for token in new}
 
 
 def make_tokenizer(
-    source: Any, chat: Renderer | None, media: Mapping[str, MediaPart], settings: ModelSettings
+    hf_tokenizer: Any,
+    chat: Renderer | None,
+    media: Mapping[str, MediaPart],
+    settings: ModelSettings,
 ) -> Tokenizer:
     """What is allowed does not change its `definition`, so such datasets mix with others."""
-    known, reserved = added_tokens(source), set(START_END)
+    known, reserved = added_tokens(hf_tokenizer), set(START_END)
     if chat:
         reserved.update(turn_markers(chat.template, known), chat.wrapper)
         reserved.update(closing.marker for closing in chat.framing.closings)
     for part in media.values():
         reserved.update([part.placeholder.token], part.placeholder.vocabulary)
-    tokenizer = tokenizer_of(source, reserved)
+    tokenizer = tokenizer_of(hf_tokenizer, reserved)
 
-    reserved.update([source.bos_token, source.eos_token, source.pad_token])
+    reserved.update([hf_tokenizer.bos_token, hf_tokenizer.eos_token, hf_tokenizer.pad_token])
     prompts = "".join(part.example_prompt for part in media.values())
     free = {t for t in tokenizer.controls.values() if t not in reserved and t not in prompts}
     for token in settings.allow_token:

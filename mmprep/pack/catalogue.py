@@ -54,7 +54,7 @@ class Catalogue:
         """Each input's first sample, then the number of samples."""
 
     def indexes(self, columns: list[str]) -> Iterator[pa.Table]:
-        return storage.each(lambda own: read_index(*own, columns), self.parts, self.parts[0][0])
+        return storage.each(lambda part: read_index(*part, columns), self.parts, self.parts[0][0])
 
     def starts(self, level: int) -> Ints:
         """The first document of each sample or piece, then the number of documents."""

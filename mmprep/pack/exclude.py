@@ -42,7 +42,8 @@ def read_lists(inputs: Sequence[Input], common: Sequence[str]) -> list[IdList]:
         for path in source.exclude_ids:
             users.setdefault(path, set()).add(number)
     return [
-        IdList(path.rpartition("/")[2], _read(path), frozenset(own)) for path, own in users.items()
+        IdList(path.rpartition("/")[2], _read(path), frozenset(chosen))
+        for path, chosen in users.items()
     ]
 
 
@@ -66,10 +67,10 @@ def excluded(catalogue: Catalogue, lists: Sequence[IdList], notes: Counter[str])
             [chunk for index in catalogue.indexes(["id"]) for chunk in index["id"].chunks],
             pa.string(),
         )
-    for own in lists:
-        places = pc.index_in(ids, pa.array(own.ids, pa.string())).fill_null(-1).to_numpy()
-        inputs_with = np.zeros(len(own.ids), np.int32)
-        for number in own.inputs:
+    for id_list in lists:
+        places = pc.index_in(ids, pa.array(id_list.ids, pa.string())).fill_null(-1).to_numpy()
+        inputs_with = np.zeros(len(id_list.ids), np.int32)
+        for number in id_list.inputs:
             rows = slice(*catalogue.part_starts[catalogue.first_parts[number : number + 2]])
             gone[rows] |= (found := places[rows] >= 0)
             inputs_with[np.unique(places[rows][found])] += 1
@@ -78,7 +79,7 @@ def excluded(catalogue: Catalogue, lists: Sequence[IdList], notes: Counter[str])
             (inputs_with > 1, "samples of several inputs", "; --exclude-ids NAME=FILE takes one"),
         ):
             if len(numbers := np.flatnonzero(chosen)):
-                shown = ", ".join(repr(own.ids[number][:60]) for number in numbers[:_SHOWN])
-                notes[f"id(s) of {own.name} match {what}, such as {shown}{fix}"] += len(numbers)
+                shown = ", ".join(repr(id_list.ids[number][:60]) for number in numbers[:_SHOWN])
+                notes[f"id(s) of {id_list.name} match {what}, such as {shown}{fix}"] += len(numbers)
     result: Ints = gone[catalogue.starts(SAMPLE)[:-1]]
     return result

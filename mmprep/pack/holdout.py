@@ -1,16 +1,119 @@
 """The validation split. Samples that share a media file, a record or a field stay on one side."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import partial
+from itertools import chain
 
 import numpy as np
+import pyarrow as pa
 
+from mmprep import storage
 from mmprep.errors import SettingsError
+from mmprep.format.encoded import is_nameless
+from mmprep.format.manifest import digest
+from mmprep.format.meta import Document
 from mmprep.pack.binpack.best_fit import Ints
 from mmprep.pack.catalogue import SAMPLE, Catalogue
-from mmprep.pack.links import Links, links
+from mmprep.pack.document import StoredDocument
 from mmprep.pack.mixture import Input
 from mmprep.pack.settings import PackSettings
+from mmprep.settings import suggest
+
+Links = tuple[Ints, Ints]
+"""Documents, and a key of 64 bits beside each. Equal keys link their documents."""
+
+_ODD = np.uint64(0x9E3779B97F4A7C15)
+
+
+def links(catalogue: Catalogue, inputs: Sequence[Input], values: Sequence[Links]) -> Links:
+    """By record and media, and by the `values` of fields."""
+    pieces = chain(_origins_and_media(catalogue, inputs), values)
+    documents, keys = map(np.concatenate, zip(*pieces, strict=True))
+    return documents, keys
+
+
+def _origins_and_media(catalogue: Catalogue, inputs: Sequence[Input]) -> Iterator[Links]:
+    indexes = catalogue.indexes(["source", "record", "media_refs"])
+    ingests = (
+        source.manifest.inputs.get("samples") for source in inputs for _ in source.manifest.parts
+    )
+    for first, index, ingest in zip(catalogue.part_starts, indexes, ingests, strict=False):
+        documents = np.arange(first, first + len(index), dtype=np.int32)
+        sources = index["source"].combine_chunks().dictionary_encode()
+        names = (
+            [name, ingest] if is_nameless(name) else name for name in sources.dictionary.tolist()
+        )
+        files = _hashed(pa.array(list(map(digest, names))))
+        yield documents, files[sources.indices] + index["record"].to_numpy().astype(np.uint64)
+        refs = index["media_refs"].combine_chunks()
+        owners, keys = documents.repeat(np.diff(refs.offsets)), _hashed(refs.flatten())
+        # An entry without a file, such as a generator's captions, has the key 0 and links nothing.
+        yield owners[keys != 0], keys[keys != 0]
+
+
+def field_values(
+    catalogue: Catalogue, inputs: Sequence[Input], common: str | None, notes: Counter[str]
+) -> list[Links]:
+    """Of each input's `--validation-by`. A held-out set is asked for every such field."""
+    used = {n: source for n, source in enumerate(inputs) if source.weight}
+    fields = {n: source.validation_by or common for n, source in used.items()}
+    pieces = list[Links]()
+    for field in dict.fromkeys(filter(None, fields.values())):
+        numbers = [n for n, source in used.items() if source.held_out or fields[n] == field]
+        pieces += _values_of(catalogue, field, numbers, notes)
+    return pieces
+
+
+def _values_of(
+    catalogue: Catalogue, field: str, inputs: Sequence[int], notes: Counter[str]
+) -> Iterator[Links]:
+    """The index has no fields, so this reads the head of each sample of these inputs."""
+    opens, seen = catalogue.columns["opens"] == SAMPLE, set[str]()
+    having = lacking = 0
+    for number in inputs:
+        for tar in range(*catalogue.first_parts[number : number + 2]):
+            first, stop = catalogue.part_starts[tar : tar + 2]
+            rows, path = first + np.flatnonzero(opens[first:stop]), catalogue.tars[tar]
+            read = storage.each(partial(_document, path), catalogue.places[rows].tolist(), path)
+            owners, digests = [], []
+            for row, document in zip(rows.tolist(), read, strict=True):
+                values = _values(document, field)
+                owners += [row] * len(values)
+                digests += [digest([field, value]) for value in values]
+                having, lacking = having + bool(values), lacking + (not values)
+                seen.update(() if having else document.extra)
+            yield np.array(owners, np.int32), _hashed(pa.array(digests, pa.string()))
+    if not having:
+        hint = suggest(field, {"id", "source", *seen})
+        raise SettingsError(f"no sample has a value for --validation-by {field}; {hint}")
+    if lacking:
+        notes[f"sample(s) without {field!r}, grouped by their media alone"] += lacking
+
+
+def _document(path: str, place: tuple[int, int, int, int]) -> Document:
+    return StoredDocument.read(path, place[1], place[2]).meta.documents[0]
+
+
+def _values(document: Document, field: str) -> list[str]:
+    """As text, since one table has 7 where another has "7". Each entry of a list counts."""
+    value: object = {"id": document.id, "source": document.source, **document.extra}
+    for key in [field] if field in document.extra else field.split("."):
+        value = value.get(key) if isinstance(value, dict) else None
+    return [
+        str(int(entry) if isinstance(entry, float) and entry.is_integer() else entry)
+        for entry in (value if isinstance(value, list) else [value])
+        if entry not in (None, "")
+    ]
+
+
+def _hashed(digests: pa.Array) -> Ints:
+    words = digests.to_numpy(zero_copy_only=False).astype("S32").view("<u8").reshape(-1, 4)
+    keys = np.zeros(len(words), np.uint64)
+    for word in words.T:
+        keys = (keys ^ word) * _ODD
+        keys ^= keys >> np.uint64(32)
+    return keys
 
 
 def hold_out(
@@ -21,16 +124,24 @@ def hold_out(
     notes: Counter[str],
 ) -> Ints:
     """Whether each sample is drawn for validation: up to its input's share, in whole families."""
-    trained = {n: own for n, own in enumerate(inputs) if own.weight and not own.held_out}
+    trained = {
+        n: source for n, source in enumerate(inputs) if source.weight and not source.held_out
+    }
     # Inputs without a share of their own are drawn from as one.
-    pools = [([n for n, own in trained.items() if own.validation is None], settings.validation)]
-    pools += [([n], own.validation) for n, own in trained.items() if own.validation is not None]
+    pools = [
+        ([n for n, source in trained.items() if source.validation is None], settings.validation)
+    ]
+    pools += [
+        ([n], source.validation) for n, source in trained.items() if source.validation is not None
+    ]
     if not any(numbers and share for numbers, share in pools):
         return catalogue.samples_of([])
 
     family = _families(catalogue, links(catalogue, inputs, values))
     held, barred = np.zeros((2, family.max() + 1), bool)
-    barred[family[catalogue.samples_of([n for own, share in pools if not share for n in own])]] = 1
+    barred[
+        family[catalogue.samples_of([n for numbers, share in pools if not share for n in numbers])]
+    ] = 1
     random = np.random.default_rng([settings.seed, 1])
     for numbers, share in pools:
         if not (numbers and share):

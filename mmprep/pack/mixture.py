@@ -55,7 +55,7 @@ class Input:
             raise SettingsError(f"{self.folder} is held out, whole and once; remove its weight")
 
     @classmethod
-    def open(cls, folder: str, weight: float = 1.0, **own: Any) -> Self:
+    def open(cls, folder: str, weight: float = 1.0, **fields: Any) -> Self:
         """`own` are the fields after `manifest`."""
         if not 0 <= weight <= MAX_WEIGHT:
             raise SettingsError(
@@ -63,22 +63,22 @@ class Input:
             )
         manifest = read_manifest(folder, EncodeManifest)
         require_whole(folder, manifest)
-        return cls(storage.absolute(folder), weight, manifest, **own)
+        return cls(storage.absolute(folder), weight, manifest, **fields)
 
     @classmethod
-    def parse(cls, text: str, **own: Any) -> Self:
+    def parse(cls, text: str, **fields: Any) -> Self:
         """From [NAME=]DIR[:WEIGHT]."""
         name, rest = split_name(text)
         if name and not any(map(storage.is_folder, (text, text.rpartition(":")[0] or text))):
-            text, own = rest, {**own, "name": name}
+            text, fields = rest, {**fields, "name": name}
         folder, colon, weight = text.rpartition(":")
         if not colon or storage.is_folder(text):
-            return cls.open(text, **own)
+            return cls.open(text, **fields)
         try:
             number = float(weight)
         except ValueError:
             raise SettingsError(f"{text} is no folder; write DIR, or DIR:WEIGHT") from None
-        return cls.open(folder, number, **own)
+        return cls.open(folder, number, **fields)
 
 
 def split_name(text: str) -> tuple[str, str]:

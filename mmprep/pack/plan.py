@@ -43,10 +43,10 @@ class ShardPlan:
 
     def __reduce__(self) -> tuple[type["ShardPlan"], tuple[object, ...]]:
         """A worker is sent only this shard's rows."""
-        own = self.places.take(self.documents)
-        cuts = {cut: self.cuts[cut] for cut in own["cut"].tolist() if cut}
-        documents = np.arange(len(own)), self.bounds
-        return ShardPlan, (self.name, self.first_pack, *documents, own, cuts, self.repeats)
+        places = self.places.take(self.documents)
+        cuts = {cut: self.cuts[cut] for cut in places["cut"].tolist() if cut}
+        documents = np.arange(len(places)), self.bounds
+        return ShardPlan, (self.name, self.first_pack, *documents, places, cuts, self.repeats)
 
 
 @dataclass(frozen=True)
@@ -148,10 +148,10 @@ def plan_shards(
     shards, repeats = [], _repeats(packs.documents)
     for number, (a, b) in enumerate(pairwise(len(packs) * i // count for i in range(count + 1))):
         bounds = packs.bounds[a : b + 1]
-        own = packs.documents[bounds[0] : bounds[-1]], bounds - bounds[0]
+        contents = packs.documents[bounds[0] : bounds[-1]], bounds - bounds[0]
         name, shared = prefix + shard_name(number), (catalogue.places, catalogue.cuts)
         again = None if repeats is None else repeats[bounds[0] : bounds[-1]]
-        shards.append(ShardPlan(name, first_pack + a, *own, *shared, again))
+        shards.append(ShardPlan(name, first_pack + a, *contents, *shared, again))
     return shards
 
 

@@ -15,11 +15,10 @@ from mmprep.jobs.tally import Tally
 from mmprep.pack.binpack.best_fit import Ints
 from mmprep.pack.catalogue import SAMPLE, Catalogue
 from mmprep.pack.exclude import IdList, excluded
-from mmprep.pack.holdout import hold_out, overlapping
-from mmprep.pack.links import field_values
+from mmprep.pack.holdout import field_values, hold_out, overlapping
 from mmprep.pack.mixture import MAX_WEIGHT, Input
-from mmprep.pack.overlong import settle_overlong
 from mmprep.pack.settings import PackSettings
+from mmprep.pack.truncate import settle_overlong
 
 
 @dataclass(frozen=True)
@@ -60,8 +59,8 @@ def select(
         random, free = np.random.default_rng([settings.seed, 2, number]), wanted[span] & ~held[span]
         if settings.token_budget and free.any():
             budget = round(settings.token_budget * source.weight / shares)
-            own = (tokens[span] * usable[span])[free]
-            uses[span][free] = _by_tokens(own, budget, source.folder, random)
+            candidates = (tokens[span] * usable[span])[free]
+            uses[span][free] = _by_tokens(candidates, budget, source.folder, random)
         else:
             uses[span][free] = _by_weight(int(free.sum()), source.weight, random)
 

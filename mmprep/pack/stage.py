@@ -95,12 +95,12 @@ class PackStage(Stage[ShardPlan, PackManifest]):
             "held-out sets": [source.held_out or None for source in mixture],
             "validation shares": [source.validation for source in mixture],
             "validation fields": [source.validation_by for source in mixture],
-            "excluded ids": [own.digest() for own in self.lists],
+            "excluded ids": [id_list.digest() for id_list in self.lists],
         }
         return {
             "encoded samples": [source.manifest.digest() for source in mixture],
             "weights": [source.weight for source in mixture],
-        } | {key: own for key, own in optional.items() if any(v is not None for v in own)}
+        } | {key: values for key, values in optional.items() if any(v is not None for v in values)}
 
     def run(self, part: ShardPlan, out: PartOutput) -> None:
         def read(place: tuple[int, int, int, int]) -> StoredDocument:
@@ -112,8 +112,8 @@ class PackStage(Stage[ShardPlan, PackManifest]):
         with out.open(part.name) as tar:
             for number, (start, stop) in enumerate(pairwise(part.bounds), part.first_pack):
                 places = part.places[part.documents[start:stop]].tolist()
-                for own, offset, size, _ in places:
-                    storage.expect(self.tars[own], offset, size)
+                for part_number, offset, size, _ in places:
+                    storage.expect(self.tars[part_number], offset, size)
                 documents = list(storage.each(read, places, self.tars[places[0][0]]))
                 write_pack(tar, pack_key(number), documents, self.settings, self.model)
                 offsets.append(tar.size)

@@ -1,17 +1,30 @@
-"""The policies of `--overlong`: which tokens of a sample stay. Media and markers stay whole."""
+"""Samples that fit no pack: rejected, or cut by `--overlong`. Media and markers stay whole."""
 
 from bisect import bisect_left
 from collections.abc import Sequence
+from functools import lru_cache
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from mmprep.errors import BadSample
+from mmprep.format.encoded import read_index
+from mmprep.format.manifest import Cuts
 from mmprep.format.meta import IGNORE
 from mmprep.format.model import ModelInfo
+from mmprep.format.records import BLOCK
+from mmprep.format.rejects import Reject
+from mmprep.pack.binpack.best_fit import Ints
 from mmprep.pack.budgets import aligned, pack_budgets
+from mmprep.pack.catalogue import SAMPLE, Catalogue
 from mmprep.pack.document import Ranges, StoredDocument
 from mmprep.pack.settings import PackSettings
+from mmprep.sample import Origin
+
+_FIX = "encode with lower pixel, tile or frame budgets"
+
 
 KeptTokens = list[Ranges]
 """What goes into one pack: the tokens that stay of each of the sample's documents."""
@@ -19,6 +32,71 @@ KeptTokens = list[Ranges]
 
 class CannotTruncate(Exception):
     """Why the policy cannot make this sample fit."""
+
+
+def settle_overlong(
+    catalogue: Catalogue, wanted: Ints, settings: PackSettings
+) -> dict[int, Reject | Cuts]:
+    """What became of each of the `wanted` samples that is too much. Cuts enter the catalogue."""
+    starts, problems = catalogue.starts(SAMPLE), dict[int, str]()
+    for limit in pack_budgets(settings):
+        needs = catalogue.needs(limit.measure, starts)
+        for sample in np.flatnonzero((needs > limit.most) & wanted).tolist():
+            problems.setdefault(sample, limit.describe(needs[sample]))
+
+    @lru_cache(1)
+    def origins(tar: int) -> list[dict[str, Any]]:
+        return list(read_index(*catalogue.parts[tar], ["id", "source", "record"]).to_pylist())
+
+    fates: dict[int, Reject | Cuts] = {}
+    changes: dict[int, list[dict[str, int]]] = {}
+    for sample, problem in sorted(problems.items()):
+        rows = np.arange(starts[sample], starts[sample + 1])
+        if len(rows) > 1:
+            problem = f"the pair's {problem}"
+        message = f"{problem}; raise it, choose an --overlong policy, or {_FIX}"
+        if settings.overlong != "reject":
+            documents = catalogue.read(rows)
+            try:
+                pieces = truncate_sample(documents, settings, catalogue.model)
+            except CannotTruncate as why:
+                message = (
+                    f"{problem}, and --overlong {settings.overlong} cannot help: {why}; "
+                    f"raise the limit, choose another policy, or {_FIX}"
+                )
+            else:
+                values, fates[sample] = _enter(catalogue, documents, pieces)
+                changes.update(zip(rows.tolist(), values, strict=True))
+                continue
+        tar = int(catalogue.places["tar"][rows[0]])
+        origin = Origin(**origins(tar)[rows[0] - catalogue.part_starts[tar]])
+        fates[sample] = Reject.of(origin, BadSample("too_long", message))
+    catalogue.replace(changes)
+    return fates
+
+
+def _enter(
+    catalogue: Catalogue, documents: list[StoredDocument], pieces: list[KeptTokens]
+) -> tuple[list[list[dict[str, int]]], Cuts]:
+    """The catalogue's values for each piece of each document, and the sample's losses."""
+    values, lost = [], Cuts(samples=1, pieces=len(documents) * len(pieces))
+    for document, kept in zip(documents, zip(*pieces, strict=True), strict=True):
+        gone = np.ones(document.length, bool)
+        rows = []
+        for ranges in kept:
+            left = document.cut(ranges, catalogue.model)
+            size = sum(member.size for item in left.media for member in item.members.values())
+            row = {"cut": len(catalogue.cuts) + 1, "targets": left.targets}
+            row.update(document.measures(ranges).items(), media_blocks=size // BLOCK)
+            rows.append(row)
+            catalogue.cuts[row["cut"]] = ranges
+            for start, stop in ranges:
+                gone[start:stop] = False
+        lost.tokens += int(gone.sum())
+        lost.targets += document.targets - sum(row["targets"] for row in rows)
+        lost.media_items += sum(bool(gone[m.block[1]]) for m in document.media if m.block[2])
+        values.append(rows)
+    return values, lost
 
 
 def truncate_sample(
@@ -92,13 +170,15 @@ def _shorten(documents: Sequence[StoredDocument], settings: PackSettings) -> Kep
         raise CannotTruncate("it has no exchanges")
 
     def first(count: int) -> KeptTokens:
-        return [[(0, own[:count][-1][2])] for own in exchanges]
+        return [[(0, spans[:count][-1][2])] for spans in exchanges]
 
     counts = range(1, max(map(len, exchanges)) + 1)
     whole = bisect_left(counts, True, key=lambda n: not _fits(documents, first(n), settings))
     if settings.overlong == "proportional" and whole < len(counts):
         # A document that has no further exchange stays as it is.
-        crossing = [own[whole] if whole < len(own) else (own[-1][2],) * 3 for own in exchanges]
+        crossing = [
+            spans[whole] if whole < len(spans) else (spans[-1][2],) * 3 for spans in exchanges
+        ]
         piece = _trim(documents, crossing, settings)
         if piece and _fits(documents, piece, settings):
             return piece

@@ -69,14 +69,14 @@ class Forecast:
 def forecast(recipe: Recipe) -> Forecast:
     """Stages that are not current are tried on a few records, in a temporary folder."""
     with tempfile.TemporaryDirectory(prefix="mmprep-") as scratch:
-        survey = _DryRun(recipe, scratch)
-        ingests, samples = survey.ingests()
-        encodes, encoded = survey.encodes(ingests, samples)
-        steps = [*ingests, *encodes, survey.pack(encoded)]
+        dry_run = _DryRun(recipe, scratch)
+        ingests, samples = dry_run.ingests()
+        encodes, encoded = dry_run.encodes(ingests, samples)
+        steps = [*ingests, *encodes, dry_run.pack(encoded)]
     folder = recipe.output
     while not storage.is_remote(folder) and not storage.exists(folder):
         folder = os.path.dirname(folder)
-    return Forecast(steps, storage.free_bytes(folder), recipe.options.overwrite, survey.remarks)
+    return Forecast(steps, storage.free_bytes(folder), recipe.options.overwrite, dry_run.remarks)
 
 
 class _DryRun:

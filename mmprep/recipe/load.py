@@ -46,8 +46,8 @@ class Dataset:
     encoded: str
 
     def input(self, encoded: str) -> Input:
-        own = {name: value for name, value in asdict(self.share).items() if name != "files"}
-        return Input.open(encoded, name=self.name, **own)
+        fields = {name: value for name, value in asdict(self.share).items() if name != "files"}
+        return Input.open(encoded, name=self.name, **fields)
 
 
 @dataclass(frozen=True)
@@ -76,14 +76,19 @@ def load_recipe(path: str, **options: object) -> Recipe:
         inheritance = Inheritance(whole.datasets)
         for name, mapping in whole.datasets.items():
             with within(f"dataset {name!r}"):
-                own = assign(mapping, PER_DATASET)
-                datasets.append(_dataset(name, top, own, base, output, inheritance))
+                values = assign(mapping, PER_DATASET)
+                datasets.append(_dataset(name, top, values, base, output, inheritance))
         inheritance.require_used()
         if all(dataset.share.held_out for dataset in datasets):
             raise SettingsError("every dataset is held out; add one to train on")
         # One vocabulary serves the mixture, so a token that one dataset adds is added for all.
-        tokens = list(dict.fromkeys(token for own in datasets for token in own.encode.add_token))
-        datasets = [replace(own, encode=own.encode.replace(add_token=tokens)) for own in datasets]
+        tokens = list(
+            dict.fromkeys(token for dataset in datasets for token in dataset.encode.add_token)
+        )
+        datasets = [
+            replace(dataset, encode=dataset.encode.replace(add_token=tokens))
+            for dataset in datasets
+        ]
         lists = [_id_file(base, file, whole.datasets) for file in pack.exclude_ids]
         return Recipe(output, datasets, pack.replace(exclude_ids=lists), running)
 
@@ -137,13 +142,13 @@ def _id_file(base: str, text: str, names: Collection[str] = ()) -> str:
 
 
 def _dataset(
-    name: str, top: Values, own: Values, base: str, output: str, inheritance: Inheritance
+    name: str, top: Values, values: Values, base: str, output: str, inheritance: Inheritance
 ) -> Dataset:
     if not re.fullmatch(NAME, name):
         raise SettingsError("its name becomes a folder; use letters, digits, '.', '-' and '_'")
-    share = _pick(DatasetSettings, own)
+    share = _pick(DatasetSettings, values)
     # To `pack`, None would mean the recipe's, where `null` asks for the default.
-    declined = {key for key, value in own[DatasetSettings].items() if value is None}
+    declined = {key for key, value in values[DatasetSettings].items() if value is None}
     if "validation" in declined:
         share = share.replace(validation=0)
     if "validation_by" in declined and top[PackSettings].get("validation_by"):
@@ -151,12 +156,12 @@ def _dataset(
             "'validation_by' cannot be unset for one dataset; move it from the top level to the "
             "datasets that have that field"
         )
-    ingest, encode = _pick(IngestSettings, top, own), _pick(EncodeSettings, top, own)
+    ingest, encode = _pick(IngestSettings, top, values), _pick(EncodeSettings, top, values)
     ingest = ingest.replace(media_root=[_beside(base, root) for root in ingest.media_root])
     files = [_pattern(base, file) for file in share.files]
 
     def inherited(kind: type[Settings]) -> frozenset[str]:
-        return frozenset(top[kind].keys() - own[kind].keys())
+        return frozenset(top[kind].keys() - values[kind].keys())
 
     ingest = inheritance.applicable(name, ingest, inherited(IngestSettings), inapplicable_to(files))
     return Dataset(

@@ -24,11 +24,11 @@ def run_recipe(recipe: Recipe, progress: Progress | None = None) -> PackManifest
     without it, since packing again loses no decoding."""
     datasets, options, progress = recipe.datasets, recipe.options, progress or Progress()
     # Quick work first, so that no wrong path or setting waits behind hours of encoding.
-    _run_all({own.samples: own.ingest for own in datasets}, options, progress)
-    stages = encode_stages(recipe, {own.name: own.samples for own in datasets})
-    _run_all({own.encoded: stages[own.name] for own in datasets}, options, progress)
+    _run_all({dataset.samples: dataset.ingest for dataset in datasets}, options, progress)
+    stages = encode_stages(recipe, {dataset.name: dataset.samples for dataset in datasets})
+    _run_all({dataset.encoded: stages[dataset.name] for dataset in datasets}, options, progress)
 
-    pack = PackStage([own.input(own.encoded) for own in datasets], recipe.pack)
+    pack = PackStage([dataset.input(dataset.encoded) for dataset in datasets], recipe.pack)
     if (status := output_status(pack, recipe.shards, options)).action == "replace":
         progress.advise([f"packing again, since {status.why}"])
     replacing = options.replace(overwrite=True)
@@ -59,13 +59,13 @@ def encode_stages(recipe: Recipe, samples: Mapping[str, str]) -> dict[str, Encod
 def _losses(recipe: Recipe) -> Iterator[str]:
     """They are said again at the end, where the shards' own "0 rejected" would mislead."""
     missing = False
-    for own in recipe.datasets:
-        samples = read_any_manifest(own.samples)
-        for manifest in (samples, read_any_manifest(own.encoded)):
+    for dataset in recipe.datasets:
+        samples = read_any_manifest(dataset.samples)
+        for manifest in (samples, read_any_manifest(dataset.encoded)):
             if (counts := manifest.counts).rejected:
                 yield (
                     f"before this, {manifest.stage()} rejected {counts.rejected:,} of the "
-                    f"{counts.read:,} records of {own.name} ({', '.join(manifest.reasons)})"
+                    f"{counts.read:,} records of {dataset.name} ({', '.join(manifest.reasons)})"
                 )
         missing |= lacks_media(samples)
     if missing:

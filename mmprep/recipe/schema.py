@@ -40,7 +40,7 @@ def dump_schema() -> str:
             or (indent != "\n" and "anyOf" in value)
         ):
             return json.dumps(value)
-        items = (f'{indent} "{key}": {dump(own, indent + " ")}' for key, own in value.items())
+        items = (f'{indent} "{key}": {dump(item, indent + " ")}' for key, item in value.items())
         return "{" + ",".join(items) + indent + "}"
 
     return dump(recipe_schema(), "\n")
@@ -61,9 +61,9 @@ def _mapping(keys: Keys) -> dict[str, Any]:
 def _value(targets: list[KeyTarget]) -> dict[str, Any]:
     forms, descriptions = [], []
     for target in targets:
-        own = msgspec.json.schema(target.field.type)
-        descriptions.append(own.pop("description"))
-        for form in own.get("anyOf", [own]):
+        schema = msgspec.json.schema(target.field.type)
+        descriptions.append(schema.pop("description"))
+        for form in schema.get("anyOf", [schema]):
             forms += [form, form["items"]] if "items" in form else [form]  # A list of one.
     if further := marks(targets[0].field).get("also"):
         forms.append(msgspec.json.schema(further))

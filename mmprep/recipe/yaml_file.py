@@ -57,7 +57,7 @@ def expand(key: str, value: object, hints: list[Any]) -> object:
             new for old, new in zip(value, items, strict=True) if new is not None or old is None
         ]
     if isinstance(value, dict) and key != "datasets":
-        return {name: expand(key, own, []) for name, own in value.items()}
+        return {name: expand(key, item, []) for name, item in value.items()}
     if not isinstance(value, str) or not (VARIABLE.search(value) or _EXPONENT.fullmatch(value)):
         return value
     if key in PROMPTS and not VARIABLE.fullmatch(value.replace("$${", "${", 1)):

@@ -1,6 +1,6 @@
-"""The table of trainers: each turns a row into the arguments that its model takes."""
+"""A row becomes the arguments that each kind of trainer's model takes, and their loss."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import cross_entropy
 
 from mmprep.format.meta import IGNORE
 from mmprep.format.model import ModelInfo
@@ -57,7 +58,7 @@ def count(targets: list[int], per_sample: bool) -> int:
 
 
 def token_types(ids: Tensor, model: ModelInfo) -> Tensor:
-    kinds = (_TOKEN_TYPES[kind] * (ids == own.token_id) for kind, own in model.media.items())
+    kinds = (_TOKEN_TYPES[kind] * (ids == layout.token_id) for kind, layout in model.media.items())
     return sum(kinds, torch.zeros_like(ids))
 
 
@@ -149,3 +150,17 @@ TRAINERS: dict[str, Callable[[RankRow], dict[str, Any]]] = {
     "padded": _padded,
     "megatron": _megatron,
 }
+
+
+def batch_loss(
+    logits: Tensor, batch: Mapping[str, Any], total: int | Tensor | None = None
+) -> Tensor:
+    """This rank's term of the mean: the terms of all ranks and accumulation steps sum to it.
+
+    `total` is `Collator.count` summed over the step's rows; by default, this row's count alone.
+    Without targets the term is 0, and still leads back to every parameter.
+    """
+    labels = batch["shift_labels"].flatten()
+    losses = cross_entropy(logits.flatten(0, -2).float(), labels, reduction="none")
+    total = batch["num_items_in_batch"] if total is None else total
+    return losses.mul(batch["loss_weights"].flatten()).sum().div(total + (total == 0))

@@ -50,8 +50,10 @@ class PackCache:
     def _evict(self, most: float) -> int:
         """Remove the packs that were used longest ago. Returns the bytes that are left."""
         with os.scandir(self.folder) as entries:
-            own = (e for e in entries if e.name.startswith("mmprep-") and e.name.endswith(_SUFFIX))
-            packs = sorted((e.stat().st_mtime_ns, e.stat().st_size, e.path) for e in own)
+            cached = (
+                e for e in entries if e.name.startswith("mmprep-") and e.name.endswith(_SUFFIX)
+            )
+            packs = sorted((e.stat().st_mtime_ns, e.stat().st_size, e.path) for e in cached)
         total = sum(size for _, size, _ in packs)
         for _, size, path in packs:
             if total <= most:

@@ -18,7 +18,7 @@ def check_model(folder: str, info: ModelInfo, model: nn.Module) -> None:
         raise SettingsError(f"{folder} holds generation data, which is for no one model to check")
     # Wrappers (PEFT, DDP, FSDP, compile) come before what they wrap, and have its config or none.
     configs = (getattr(module, "config", None) for module in model.modules())
-    config = next((own for own in configs if hasattr(own, "model_type")), None)
+    config = next((found for found in configs if hasattr(found, "model_type")), None)
     problems = list(_family(info, config)) or [
         *_vocabulary(info, model, config),
         *(
@@ -40,9 +40,11 @@ def _family(info: ModelInfo, config: Any) -> Iterator[str]:
         return
     # A subclass may have a type of its own. Text alone also serves a model that has towers.
     configs = [config] if info.media else [config, getattr(config, "text_config", None)]
-    types = {getattr(kind, "model_type", "") for own in configs for kind in type(own).__mro__}
+    types = {
+        getattr(kind, "model_type", "") for candidate in configs for kind in type(candidate).__mro__
+    }
     types.add(config.model_type)
-    if info.model_type.replace("_moe", "") not in {own.replace("_moe", "") for own in types}:
+    if info.model_type.replace("_moe", "") not in {name.replace("_moe", "") for name in types}:
         yield f"it is of type {config.model_type!r}, not {info.model_type!r}"
 
 

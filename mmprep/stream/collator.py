@@ -140,28 +140,32 @@ class Collator:
         if self._generation:
             return self._generation(packs)
         row = Row.join(packs, self.model, self.device)
-        calls = encoder_batches(packs, self.model, self._transform)
+        encoders = encoder_batches(packs, self.model, self._transform)
         self._require_divisible(row)
-        spans = sorted(span for call in calls for _, item in call.items for span in item.spans)
+        spans = sorted(
+            span for encoder in encoders for _, item in encoder.items for span in item.spans
+        )
         if not self.split:
             if self.dummy_media:
-                row, more = self._with_dummies(row, [call for call in calls if not call.items])
+                row, more = self._with_dummies(
+                    row, [encoder for encoder in encoders if not encoder.items]
+                )
                 spans += more
             else:
-                calls = [call for call in calls if call.items]
+                encoders = [encoder for encoder in encoders if encoder.items]
         shown = row.collapsed(spans) if self.collapse else row
         rank_row = RankRow(shown, self.model, self.per_sample, self.split, row)
         batch, routes = TRAINERS[self.trainer](rank_row), {}
         if self.collapse:
             batch["placeholder_lengths"] = row.upload(np.array([n for _, _, n in spans if n]))
         # A stage without media still has the dummies' tokens, so that all stages see one row.
-        for call in calls if all(pack.has_media for pack in packs) else ():
+        for encoder in encoders if all(pack.has_media for pack in packs) else ():
             if self.split:
-                tensors, routes[call.kind] = call.share(
+                tensors, routes[encoder.kind] = encoder.share(
                     row.starts(), rank_row.token_index, self.split.rank, self.device, self.dtype
                 )
             else:
-                tensors = call.tensors(call.items, self.device, self.dtype)
+                tensors = encoder.tensors(encoder.items, self.device, self.dtype)
             batch |= tensors
         return batch | {"media_routes": routes} if self.split else batch
 
@@ -182,10 +186,10 @@ class Collator:
         Also gives their spans.
         """
         ids, spans = list[int](), []
-        for call in idle:
-            for run in call.dummy_runs():
+        for encoder in idle:
+            for run in encoder.dummy_runs():
                 spans.append((len(row.lengths), len(ids), run))
-                ids += [call.layout.token_id] * run
+                ids += [encoder.layout.token_id] * run
         return row.with_dummies(ids, self._multiple) if ids else row, spans
 
 

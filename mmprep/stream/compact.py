@@ -21,13 +21,15 @@ def decoded(pack: Pack) -> Pack:
         arrays[member.file] = pack.tensor(member).numpy()
     items = []
     for number, item in enumerate(meta.media):
-        own = {name: pack.tensor(member).numpy() for name, member in item.members.items()}
+        tensors = {name: pack.tensor(member).numpy() for name, member in item.members.items()}
         if item.encoding == ORIGINAL and item.recipe:
             document = meta.documents[item.block[0]]
             try:
-                own = (
-                    decode_original(own.pop(ORIGINAL).tobytes(), item.recipe, f"its {item.kind}")
-                    | own
+                tensors = (
+                    decode_original(
+                        tensors.pop(ORIGINAL).tobytes(), item.recipe, f"its {item.kind}"
+                    )
+                    | tensors
                 )
             except BadSample as error:
                 raise RunError(
@@ -35,9 +37,9 @@ def decoded(pack: Pack) -> Pack:
                     "so install the same versions of the decoders here"
                 ) from None
             item = replace(item, encoding=DECODED, recipe=None)
-        files = {name: media_file(number, name) for name in own}
-        arrays.update({files[name]: array for name, array in own.items()})
-        items.append(replace(item, members={n: _member(files[n], a) for n, a in own.items()}))
+        files = {name: media_file(number, name) for name in tensors}
+        arrays.update({files[name]: array for name, array in tensors.items()})
+        items.append(replace(item, members={n: _member(files[n], a) for n, a in tensors.items()}))
 
     offsets, size = {}, 0
     for file, array in arrays.items():
@@ -47,7 +49,9 @@ def decoded(pack: Pack) -> Pack:
     for file, array in arrays.items():
         place = buffer.numpy()[offsets[file] : offsets[file] + array.nbytes]
         place.view(array.dtype).reshape(array.shape)[...] = array
-    members = {name: _member(own.file, arrays[own.file]) for name, own in meta.members.items()}
+    members = {
+        name: _member(member.file, arrays[member.file]) for name, member in meta.members.items()
+    }
     return Pack(
         buffer,
         Record(shard, pack.record.offset, replace(meta, media=items, members=members), offsets),

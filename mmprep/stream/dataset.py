@@ -204,9 +204,11 @@ class PackedDataset(Dataset[Pack]):
         later = (step + turn * stride for turn in range(1, self.read_ahead + 1) for step in steps)
         coming = [place(step) for step in islice(later, self.read_ahead) if step < len(self)]
         places, packs = list(map(place, steps)), []
-        for step, own, pack in zip(steps, places, self._fetcher.get(places, coming), strict=True):
-            pack = self._selection.applied(pack, own)
+        for step, address, pack in zip(
+            steps, places, self._fetcher.get(places, coming), strict=True
+        ):
+            pack = self._selection.applied(pack, address)
             if self.once and position(step) >= self.packs:
                 pack = pack.skipping()
-            packs.append(replace(pack, draw=f"{seed} {epoch} {own[0]} {own[1]}"))
+            packs.append(replace(pack, draw=f"{seed} {epoch} {address[0]} {address[1]}"))
         return packs

@@ -71,8 +71,8 @@ class PackFetcher:
             first, end = self._shard_offsets(shard)[number : number + 2]
             if not (self._cache and self._media):
                 return Pack.read(path, first, end - first, self._media)
-            own = self._shards[shard]
-            key = f"{own.crc32:08x}-{own.size:x}-{first:x}"
+            file = self._shards[shard]
+            key = f"{file.crc32:08x}-{file.size:x}-{first:x}"
             buffer = torch.empty(end - first, dtype=torch.uint8)
             with suppress(RunError):  # A copy that is damaged is fetched again.
                 if self._cache.read_into(key, buffer.numpy().data):

@@ -56,13 +56,13 @@ class GenerationBatches:
         tensors: dict[str, Tensor] = {}
         for number, document in enumerate(pack.record.meta.documents):
             items = [item for item in pack.record.meta.media if item.block[0] == number]
-            own = self._media(pack, items)
+            side = self._media(pack, items)
             if document.role == "rejected":
-                tensors |= {f"{name}_rejected": tensor for name, tensor in own.items()}
+                tensors |= {f"{name}_rejected": tensor for name, tensor in side.items()}
                 continue
-            tensors |= own
+            tensors |= side
             if self.generation.conditioned and any(item.kind == kinds.TARGET for item in items):
-                tensors |= _absent_conditions(own)
+                tensors |= _absent_conditions(side)
             if items[0].kind == kinds.CAPTIONS:
                 tensors |= self._prompts(pack, items[0])
         return tensors

@@ -68,8 +68,8 @@ class EncoderBatch:
     ) -> tuple[dict[str, Tensor], Route]:
         """Given where each document starts. Calls are balanced singly: ranks meet after each."""
         owners = self._owners(len(token_index))
-        own = [item for item, owner in zip(self.items, owners, strict=True) if owner == rank]
-        tensors = self.tensors(own, device, dtype)
+        mine = [item for item, owner in zip(self.items, owners, strict=True) if owner == rank]
+        tensors = self.tensors(mine, device, dtype)
         runs = [
             (starts[document] + start, length, owner)
             for (_, meta), owner in zip(self.items, owners, strict=True)
@@ -77,7 +77,7 @@ class EncoderBatch:
         ]
         firsts, lengths, senders = np.array(runs, np.int64).reshape(-1, 3).T
         tokens = (firsts - lengths.cumsum() + lengths).repeat(lengths) + np.arange(lengths.sum())
-        dummy_rows = 0 if own else sum(self.dummy_runs())
+        dummy_rows = 0 if mine else sum(self.dummy_runs())
         return tensors, Route.plan(
             list(tensors), tokens, senders.repeat(lengths), dummy_rows, token_index, rank, device
         )
@@ -87,9 +87,9 @@ def encoder_batches(
     packs: Sequence[Pack], model: ModelInfo, transform: SeededTransform | None = None
 ) -> list[EncoderBatch]:
     """One for each that the model has, in the same order on all ranks, with items or without."""
-    calls: dict[str, EncoderBatch] = {}
+    encoders: dict[str, EncoderBatch] = {}
     for kind, layout in model.media.items():
-        calls.setdefault(layout.values_key, EncoderBatch(kind, model.media, [], transform))
+        encoders.setdefault(layout.values_key, EncoderBatch(kind, model.media, [], transform))
     documents = 0
     for pack in packs:
         for item in pack.record.meta.media:
@@ -98,9 +98,9 @@ def encoder_batches(
             spans = [(documents + document, *span) for document, *span in item.spans]
             block = documents + item.block[0], *item.block[1:]
             meta = replace(item, spans=spans, block=block)
-            calls[model.media[item.kind].values_key].items.append((pack, meta))
+            encoders[model.media[item.kind].values_key].items.append((pack, meta))
         documents += len(pack.record.meta.documents)
-    return list(calls.values())
+    return list(encoders.values())
 
 
 def expand_all(

@@ -81,7 +81,7 @@ def prompt_batches(
         dataset.counted_once(), None, num_workers=num_workers, generator=torch.Generator()
     )
     sources = dataset.manifest.sources
-    prompts = (own for pack in loader for own in _prompts(pack, sources, answers == "all"))
+    prompts = (prompt for pack in loader for prompt in _prompts(pack, sources, answers == "all"))
     groups = iter(lambda: list(islice(prompts, batch_size)), [])
     return (_batch(group, model, torch.device(device), dtype) for group in groups)
 

@@ -55,7 +55,7 @@ class PackSelection:
         if files:
             self._uses = list(storage.each(partial(read_uses, folder), files, folder))
             packs = (np.unique(uses["pack"][self._counts(uses)]).tolist() for uses in self._uses)
-            self._packs = [(number, own) for number, own in enumerate(packs) if own]
+            self._packs = [(number, numbers) for number, numbers in enumerate(packs) if numbers]
         elif repeats or len(manifest.sources) > 1:
             raise SettingsError(
                 f"{folder} was packed by a release that did not record sources and repeats; "
@@ -69,8 +69,8 @@ class PackSelection:
 
     def place(self, shard: int, number: int) -> PackAddress:
         """From a place among `counts` to one among all shards."""
-        own, packs = self._packs[shard]
-        return own, packs[number]
+        index, packs = self._packs[shard]
+        return index, packs[number]
 
     def applied(self, pack: Pack, place: PackAddress) -> Pack:
         if not self._uses:

@@ -60,9 +60,9 @@ class SeededTransform:
 def _identity(pack: Pack, meta: MediaItem) -> tuple[int, str]:
     """An item's seed and its sample's id. Both documents of a pair get the same draws."""
     media, documents = pack.record.meta.media, pack.record.meta.documents
-    number = next(n for n, own in enumerate(media) if own.members == meta.members)
+    number = next(n for n, item in enumerate(media) if item.members == meta.members)
     document = media[number].block[0]
-    earlier = sum(own.block[0] == document for own in media[:number])
+    earlier = sum(item.block[0] == document for item in media[:number])
     first = document - (documents[document].role == "rejected")
     return int(digest([pack.draw, first, earlier])[:15], 16), documents[document].id
 

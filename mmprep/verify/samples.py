@@ -46,7 +46,7 @@ def _check_part(
         if rows != part.count:
             yield Fault(part.name, f"has {rows:,} samples, but the manifest lists {part.count}")
         for row, sample in enumerate(read_samples(path, range(rows))):
-            listed = {kind: own[row] for kind, own in counts.items() if own[row]}
+            listed = {kind: column[row] for kind, column in counts.items() if column[row]}
             for problem in _problems(sample, listed, sizes, damaged):
                 yield Fault(part.name, f"{sample.source}:{sample.record} {problem}", sample.id)
     except (RunError, msgspec.DecodeError, KeyError) as error:

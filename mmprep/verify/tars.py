@@ -72,9 +72,9 @@ class TarCheck:
                         found.faults.append(Fault(part.name, entry))
                         continue
                     count, listed = count + 1, None if index is None else index.pop(entry.key, {})
-                    own = self._check(part, entry, listed, found)
+                    held = self._check(part, entry, listed, found)
                     if isinstance(self.manifest, EncodeManifest):
-                        documents += [(entry.key, document) for document in own]
+                        documents += [(entry.key, document) for document in held]
         except OSError as error:
             return Findings([*found.faults, unreadable(part.name, error)], complete=False)
         found.faults[:0] = compare(part, walk.size, walk.crc32)
@@ -172,7 +172,7 @@ def _lone_halves(part: File, documents: list[tuple[str, Document]]) -> Iterator[
     for n, (key, document) in enumerate(documents):
         start = max(0, n - (document.role == "rejected"))
         if document.role and not records.is_paired(
-            [own for _, own in documents[start : start + 2]]
+            [other for _, other in documents[start : start + 2]]
         ):
             message = f"{records.describe(document)} lacks the other half of its pair"
             yield Fault(part.name, message, key)

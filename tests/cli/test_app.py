@@ -11,6 +11,7 @@ from tests.support.media import write_image, write_video
 from tests.support.pipeline import chat, command, contents, read_tars, write_jsonl
 
 
+@pytest.mark.slow
 def test_three_commands_give_the_same_bytes_with_one_worker_and_two(standin, tmp_path):
     video = write_video(tmp_path / "v.mp4", frames=12)
     records = [chat([("video", video), "What?"], "A film.")] * 14 + [
@@ -62,6 +63,7 @@ def test_inspect_prints_any_stage(corpus, shards):
     assert "60 read, 60 kept, 0 rejected" in command("inspect", shards).stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("line", "status", "message"),
     [

@@ -79,6 +79,7 @@ def media(tmp_path):
     return tmp_path / "media"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "make", "settings"),
     [

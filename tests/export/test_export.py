@@ -12,7 +12,7 @@ from transformers.video_utils import VideoMetadata
 from typer.testing import CliRunner
 
 from mmprep import api
-from mmprep.chat.arrange import arranged
+from mmprep.chat.media_position import arranged
 from mmprep.chat.named import TEMPLATES
 from mmprep.chat.segments import Placeholder
 from mmprep.cli.app import app

@@ -101,6 +101,7 @@ def test_each_epoch_draws_one_caption_for_all_tokenizers_as_they_would_encode_it
     assert [drawn(other, epoch) for epoch in range(5)] != epochs[:5]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("frames", "fps", "size", "keep_last", "canvas", "kept"),
     [
@@ -281,6 +282,7 @@ def test_settings_that_cannot_work_are_refused(settings, message, tmp_path):
         shards(tmp_path, [{"text": "x"}], **settings)
 
 
+@pytest.mark.slow
 @needs_data
 def test_real_videos_with_their_still_masks(tmp_path):
     files = {path.name: path for path in (DATA / "vace").rglob("*") if path.is_file()}

@@ -15,6 +15,8 @@ from mmprep.storage import locks
 from tests.support.pipeline import ROOT, command, contents
 from tests.support.stages import PACKING
 
+pytestmark = pytest.mark.slow
+
 # Runs the example's tasks side by side, and its last step once they have ended.
 SBATCH = """#!/usr/bin/env bash
 for word; do case $word in --array=*) last=${word##*-};; --wrap=*) line=${word#--wrap=};; esac; done

@@ -13,6 +13,8 @@ import pytest
 
 from tests.support.pipeline import ROOT, command, contents, write_jsonl
 
+pytestmark = pytest.mark.slow
+
 TRIALS = 16
 
 

@@ -13,6 +13,8 @@ from tests.support.media import write_image
 from tests.support.pipeline import chat, contents, encode, ingest, read_tars, rejects, write_jsonl
 from tests.support.trapped import Trapped
 
+pytestmark = pytest.mark.slow
+
 
 def run(folder, *files, **options):
     for number, lines in enumerate(files):

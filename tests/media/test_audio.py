@@ -31,6 +31,7 @@ def reason(path):
     return caught.value.reason
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "rate", "channels"),
     [

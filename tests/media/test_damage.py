@@ -24,6 +24,7 @@ KINDS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("suffix", "write", "read"),
     [(suffix, *functions) for suffixes, *functions in KINDS for suffix in suffixes.split()],

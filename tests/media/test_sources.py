@@ -245,6 +245,7 @@ def test_decord_gives_the_same_frames_or_refuses(tmp_path):
         assert words in refusal(lambda video: frames(video, [0], "decord"), path)
 
 
+@pytest.mark.slow
 @needs_data
 def test_decord_agrees_with_av_on_the_real_videos_that_it_takes():
     pytest.importorskip("decord")

@@ -70,6 +70,7 @@ def test_ordinary_files_are_not_decoded_whole(name, tmp_path, monkeypatch):
     assert_as_sequential(path)
 
 
+@pytest.mark.slow
 @needs_data
 def test_real_videos_equal_a_sequential_decode():
     folders = ("torchcodec", "llama-factory/mllm_demo_data", "lhotse/test/fixtures")

@@ -46,6 +46,7 @@ def stored(model, media, **extra):
     return [item.members["pixels"].shape[:3] for item in meta.media]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["smolvlm2", "qwen2_vl", "qwen3_vl", "internvl"])
 def test_frame_budgets_hold(name, model, video):
     assert stored(model(name), [video])[0][0] > 4
@@ -170,6 +171,7 @@ def test_flags_hold_when_a_record_names_another_sampling(standin, video):
     assert (effective["image"]["max_tiles"], effective["video"]["max_frames"]) == (5, 3)
 
 
+@pytest.mark.slow
 def test_workers_need_no_transformers(model, image, video, standin):
     preset = load(standin("llava").path, preset="vila", audio_tower=WHISPER)
     models = [preset, *map(model, ["smolvlm2", "qwen3_vl"])]

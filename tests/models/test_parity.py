@@ -116,6 +116,7 @@ def test_packs_hold_what_the_processor_makes(name, standin, packed):
     assert_parity(standin(name), *packed(name))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FAMILIES)
 @torch.no_grad()
 def test_a_document_gets_the_logits_that_it_gets_alone(name, standin, packed):
@@ -143,6 +144,7 @@ def test_a_document_gets_the_logits_that_it_gets_alone(name, standin, packed):
     assert shared_rows
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "budgets", "options"),
     [

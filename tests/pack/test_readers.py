@@ -8,6 +8,8 @@ import pytest
 from mmprep import PackedDataset
 from tests.support.processes import EXAMPLES, python
 
+pytestmark = pytest.mark.slow
+
 
 def test_webdataset_wids_and_energon_read_the_same_packs(mixed_shards):
     found = re.findall(r"with_(\w+) (\w+): (.*)", python(EXAMPLES / "readers.py", mixed_shards))

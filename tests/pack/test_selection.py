@@ -5,7 +5,7 @@ import pytest
 from mmprep import api
 from mmprep.errors import SettingsError
 from mmprep.pack.mixture import Input
-from mmprep.verify.folder import Verification
+from mmprep.verify.command import Verification
 from tests.support.drawn import documents, page, write_encoded
 from tests.support.pipeline import chat, encode, pack, read_tars
 

@@ -92,6 +92,7 @@ def test_the_manifest_and_the_indexes_describe_the_files(shards):
         assert entry["nsamples"] == len(firsts)
 
 
+@pytest.mark.slow
 def test_plain_webdataset_reads_the_shards_without_mmprep(shards):
     script = (
         "import glob, sys; sys.modules['mmprep'] = None; import webdataset\n"

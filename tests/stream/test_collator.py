@@ -134,6 +134,7 @@ def test_wrong_arguments_are_refused(shards):
         Collator(PackedDataset(shards))({"input_ids": []})
 
 
+@pytest.mark.slow
 def test_streaming_needs_neither_transformers_nor_decoders(shards):
     script = (
         "import sys; sys.modules.update(dict.fromkeys(['transformers', 'tokenizers', 'av', "

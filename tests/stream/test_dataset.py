@@ -133,6 +133,7 @@ def test_resuming_twice_with_other_ranks_and_workers_reads_each_pack_once(shards
     assert seen == names(PackedDataset(shards))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("start_method", ["fork", "spawn"])
 def test_set_epoch_reaches_persistent_workers(start_method, shards):
     dataset = PackedDataset(shards)

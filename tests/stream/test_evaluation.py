@@ -84,6 +84,7 @@ def test_a_pack_that_fills_the_last_step_has_no_loss(total, mixture):
     assert batch_loss(torch.zeros(1, 32, 2), batch, total) == 0
 
 
+@pytest.mark.slow
 def test_trainer_gives_each_sources_loss_and_transforms_only_in_training(mixed, standin, tmp_path):
     own = standin("qwen2_5_vl")
     image = write_image(tmp_path / "x.png", 60, 60)

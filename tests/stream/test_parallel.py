@@ -11,6 +11,8 @@ from tests.support.media import write_image, write_sound, write_video
 from tests.support.pipeline import chat, encoded, pack, read_tars
 from tests.support.processes import python
 
+pytestmark = pytest.mark.slow
+
 SPLITS = [
     *(
         (ranks, split, 1)

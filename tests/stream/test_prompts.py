@@ -51,6 +51,7 @@ def packed(standin, tmp_path_factory):
     return make
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", BUILDERS)
 def test_a_batch_generates_what_the_processors_prompts_do_alone(name, standin, packed):
     own, (dataset, records) = standin(name), packed(name)

@@ -18,6 +18,8 @@ from tests.support.media import write_image
 from tests.support.pipeline import chat, encoded, pack
 from tests.support.processes import EXAMPLES, torchrun
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def uneven(mixed):

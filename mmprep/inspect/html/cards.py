@@ -37,34 +37,36 @@ def varied(
     """From all over the folder, taking each source and kind of media in turn. Pairs stay whole."""
     found: Iterable[Sequence[Chosen]]
     if isinstance(manifest, IngestManifest):
-        found = ([own] for own in some_samples(folder, manifest, most * _CANDIDATES, 1))
+        found = ([drawn] for drawn in some_samples(folder, manifest, most * _CANDIDATES, 1))
     elif isinstance(manifest, EncodeManifest):
         parts = spread(manifest.parts, most * _CANDIDATES)
         found = (
             [InspectedDocument(r, 0) for r in rows]
-            for own in parts
-            for rows in encoded_at(folder, *own)
+            for part_rows in parts
+            for rows in encoded_at(folder, *part_rows)
         )
     else:
-        groups = (list(own) for row in packs for _, own in groupby(documents_of(row), _origin))
+        groups = (list(run) for row in packs for _, run in groupby(documents_of(row), _origin))
         # A repeat may follow its sample at once.
-        found = ([*{_role(place): place for place in own}.values()] for own in groups)
+        found = ([*{_role(place): place for place in group}.values()] for group in groups)
     sorts: dict[tuple[tuple[str, ...], str], list[Sequence[Chosen]]] = {}
-    for (source, _), sample in {_origin(own[0]): own for own in found}.items():
+    for (source, _), sample in {_origin(documents[0]): documents for documents in found}.items():
         sorts.setdefault((_kinds(sample[0]), source), []).append(sample)
     in_turn = zip_longest(*(sorts[key] for key in sorted(sorts, key=lambda key: not key[0])))
-    return [own for sample in islice(filter(None, chain(*in_turn)), most) for own in sample]
+    return [
+        document for sample in islice(filter(None, chain(*in_turn)), most) for document in sample
+    ]
 
 
 def first(chosen: Sequence[Chosen], most: int) -> list[Chosen]:
     """The documents of so many samples. Beyond the two of a pair, there are only repeats."""
     samples = islice(groupby(chosen, _origin), most)
-    return [own for _, sample in samples for own in islice(sample, 2)]
+    return [document for _, sample in samples for document in islice(sample, 2)]
 
 
 def _origin(chosen: Chosen) -> tuple[str, int]:
-    own = chosen if isinstance(chosen, Sample) else chosen.row.meta.documents[chosen.number]
-    return own.source, own.record
+    origin = chosen if isinstance(chosen, Sample) else chosen.row.meta.documents[chosen.number]
+    return origin.source, origin.record
 
 
 def _role(place: InspectedDocument) -> str | None:
@@ -81,19 +83,19 @@ def cards(
     folder: str, manifest: Manifest, chosen: Iterable[Chosen], vocabulary: Vocabulary | None
 ) -> Iterator[Card]:
     room = _PICTURE_BYTES
-    for own in chosen:
-        if isinstance(own, Sample):
+    for entry in chosen:
+        if isinstance(entry, Sample):
             from mmprep.inspect.html import thumbnails
 
             assert isinstance(manifest, IngestManifest)
-            transcript, count = of_sample(own), len(list(own.media()))
+            transcript, count = of_sample(entry), len(list(entry.media()))
             inside = storage.join(storage.absolute(folder), "")
-            galleries = thumbnails.galleries(own, (inside, *manifest.locations))
+            galleries = thumbnails.galleries(entry, (inside, *manifest.locations))
         else:
             assert vocabulary and isinstance(manifest, EncodeManifest | PackManifest)
-            items = [item for item in own.row.media_of(own.number) if item.kind != CAPTIONS]
-            transcript, count = of_document(own.row, own.number, vocabulary), len(items)
-            galleries = (tensors.gallery(own.row, item, manifest.model) for item in items)
+            items = [item for item in entry.row.media_of(entry.number) if item.kind != CAPTIONS]
+            transcript, count = of_document(entry.row, entry.number, vocabulary), len(items)
+            galleries = (tensors.gallery(entry.row, item, manifest.model) for item in items)
         shown: list[Gallery] = []
         while room > 0 and len(shown) < min(count, _ITEMS):
             shown.append(next(galleries))

@@ -36,7 +36,9 @@ def page(
     folder, manifest = output.folder, output.finished()
     most = _SAMPLES if most is None else most
     packs = list(
-        {own.row.name: own.row for own in chosen if isinstance(own, InspectedDocument)}.values()
+        {
+            entry.row.name: entry.row for entry in chosen if isinstance(entry, InspectedDocument)
+        }.values()
     )
     if isinstance(manifest, PackManifest) and not chosen:
         count = max(_PACKS, most) if manifest.layout == "rows" else _PACKS

@@ -43,8 +43,8 @@ def _strip(name: str, remark: str, row: InspectedPack, kinds: NDArray[Any]) -> S
         if drawn[start] >= 0:
             runs[KINDS[drawn[start]]].append((start, length))
     documents = [
-        (round(start * scale, 1), round(room * scale, 1), f"{own.id[:80]}: {length:,} tokens")
-        for own, start, room, length in zip(
+        (round(start * scale, 1), round(room * scale, 1), f"{document.id[:80]}: {length:,} tokens")
+        for document, start, room, length in zip(
             row.meta.documents, row.starts, row.padded, row.lengths, strict=True
         )
     ]
@@ -70,7 +70,7 @@ def _lanes(row: InspectedPack, name: str, align: int, sizes: tuple[int, ...]) ->
             problem = f"For {size} ranks, pack with a --seq-len that {size} divides."
         else:
             index = split.token_index(row.padded)
-            return Lanes(name, [_rank(row, rank, own) for rank, own in enumerate(index)])
+            return Lanes(name, [_rank(row, rank, places) for rank, places in enumerate(index)])
     return Lanes(name, [], problem)
 
 

@@ -30,7 +30,7 @@ def galleries(sample: Sample, locations: tuple[str, ...]) -> Iterator[Gallery]:
         figures, note = [], "" if allowed else "The sample has a URL that was not allowed."
         try:
             if allowed:
-                figures = _figures(media, [own for own in prompts if own.of == seen])
+                figures = _figures(media, [prompt for prompt in prompts if prompt.of == seen])
         except (BadSample, RunError, OSError) as error:
             note = f"It cannot be shown: {error}"
         yield Gallery(describe_part(media), figures, note)
@@ -50,13 +50,13 @@ def _figures(media: Media, prompts: list[Box | Points]) -> list[Figure]:
             lambda frames, _: [shrunk(frame, SMALL) for frame in frames],
         )
         times = (f"{clip.timeline.seconds(index):.2f} s" for index in clip.indices)
-        figures = [Figure.of(*own, "small") for own in zip(clip.pixels, times, strict=True)]
+        figures = [Figure.of(*pair, "small") for pair in zip(clip.pixels, times, strict=True)]
         size = clip.source_size
     else:
         return [_waveform(media)] if isinstance(media, Audio) else []
     for prompt in prompts:
         height, width = _EXTENTS.get(prompt.units, size)
-        places = [prompt.box] if isinstance(prompt, Box) else [own[:2] for own in prompt.points]
+        places = [prompt.box] if isinstance(prompt, Box) else [point[:2] for point in prompt.points]
         for place in places:
             shares = (value / (width, height)[axis % 2] for axis, value in enumerate(place))
             figures[0].marks.append(Mark(tuple(shares), prompt.label))

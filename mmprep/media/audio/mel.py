@@ -1,4 +1,4 @@
-"""Whisper's log-mel features, computed only for the frames that are stored."""
+"""From a sound to its windows of Whisper's log-mel features, for the stored frames alone."""
 
 import math
 import zlib

@@ -27,8 +27,8 @@ class FrameRule:
     @classmethod
     def of(cls, method: str, **given: Any) -> "FrameRule":
         """With the method's own values for those that are absent or None."""
-        own = _METHODS[method]
-        rule = cls(method, own.fps, own.min_frames, own.max_frames)
+        defaults = _METHODS[method]
+        rule = cls(method, defaults.fps, defaults.min_frames, defaults.max_frames)
         return replace(rule, **{name: value for name, value in given.items() if value is not None})
 
     @property

@@ -1,4 +1,4 @@
-"""The table of model families."""
+"""The table of model families. Each is one file here, with all that is particular to it."""
 
 from mmprep.models.families.audio_flamingo3 import AUDIO_FLAMINGO3
 from mmprep.models.families.idefics3 import IDEFICS3, SMOLVLM

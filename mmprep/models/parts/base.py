@@ -98,9 +98,8 @@ class MediaPart(ABC):
 
 def _leaves(record: Any) -> Iterator[tuple[str, Any]]:
     """A record's values that are set, with those of the records within it that have budgets."""
-    for name, value in (
-        (own.name, getattr(record, own.name)) for own in fields(record) if own.repr
-    ):
+    for name in (shown.name for shown in fields(record) if shown.repr):
+        value = getattr(record, name)
         if hasattr(value, "budgets") and not isinstance(value, MediaPart):
             yield from _leaves(value)
         elif value is not None and not callable(value):

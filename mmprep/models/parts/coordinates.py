@@ -83,6 +83,6 @@ def projections(
     drops the features of the padding.
     """
     made = [(Projection.of(size, steps), steps) for steps in canvases]
-    made.sort(key=lambda own: own[0].size != tiled)
+    made.sort(key=lambda pair: pair[0].size != tiled)
     whole = (view for view, steps in made if not any(isinstance(s, Centre) for s in steps))
     return next(whole, made[0][0]), made[0][0]

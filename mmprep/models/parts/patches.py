@@ -201,7 +201,8 @@ class TimestampedVideo(PatchedVideo):
         return replace(
             whole,
             prompt="".join(
-                f"<{(own[0] + own[-1]) / 2:.1f} seconds>{self.placeholder.text}" for own in groups
+                f"<{(seconds[0] + seconds[-1]) / 2:.1f} seconds>{self.placeholder.text}"
+                for seconds in groups
             ),
             runs=[tokens] * len(groups),
             positions=[whole.positions[0][:, :tokens]] * len(groups),

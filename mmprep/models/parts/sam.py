@@ -26,7 +26,7 @@ def point_prompts(
         if isinstance(prompt, Box):
             boxes += places
         else:
-            given += [(x, y, own[2]) for (x, y), own in zip(places, prompt.points, strict=True)]
+            given += [(x, y, point[2]) for (x, y), point in zip(places, prompt.points, strict=True)]
     points = given or grid_points(size, count)
     if boxes:
         uniform = context.draw.uniform

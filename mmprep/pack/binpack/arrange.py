@@ -57,10 +57,12 @@ def arrange_repeats(
     layered, rows = np.empty_like(row_of), 0
     for layer in range(layers + 1):
         if len(items := np.flatnonzero(layer_of == layer)):
-            own = arrange([need[items] for need in needs], capacities)
-            layered[items], rows = rows + own, rows + int(own.max()) + 1
+            row_in_layer = arrange([need[items] for need in needs], capacities)
+            layered[items], rows = rows + row_in_layer, rows + int(row_in_layer.max()) + 1
             # The emptiest row of each layer goes into one further layer.
-            layer_of[items[own == np.bincount(own, needs[0][items]).argmin()]] = layers
+            layer_of[items[row_in_layer == np.bincount(row_in_layer, needs[0][items]).argmin()]] = (
+                layers
+            )
     layered = _renumbered(layered)
     return layered if layered.max() <= row_of.max() * _PRICE_OF_LAYERS else row_of
 

@@ -54,22 +54,25 @@ def compare_with_processor(
 ) -> Parity:
     """`inputs` are outputs of earlier stages, and `checkpoint` the model, where they lie now."""
     parity, progress = Parity(len(drawn)), progress or Progress()
-    wanted = {(own.document.source, own.document.record) for own in drawn}
+    wanted = {(entry.document.source, entry.document.record) for entry in drawn}
     origins, missing = trace(folder, manifest, wanted, inputs)
     load = cache(lambda name, family, added: ReferenceProcessor(checkpoint or name, family, added))
     has_cuts = isinstance(manifest, PackManifest) and manifest.cuts.samples > 0
     progress.start("compare", len(drawn), 0, "documents")
     try:
-        for own in drawn:
-            name, found = describe(own.document), origins[own.document.source, own.document.record]
+        for entry in drawn:
+            name, found = (
+                describe(entry.document),
+                origins[entry.document.source, entry.document.record],
+            )
             try:
                 if not found:
                     lost = " and ".join(missing) or "its sample"
                     raise Incomparable(f"{lost} cannot be found; name it with --input DIR")
-                uncut = [origin for origin in found if own.length in origin.lengths]
+                uncut = [origin for origin in found if entry.length in origin.lengths]
                 if has_cuts and not uncut:
                     raise Incomparable("--overlong has cut it; verify the encoded folder instead")
-                problems, why = _closest(folder, manifest.model, own, uncut or found, load)
+                problems, why = _closest(folder, manifest.model, entry, uncut or found, load)
             except Incomparable as reason:
                 parity.skipped.setdefault(str(reason), []).append(name)
             else:
@@ -78,7 +81,7 @@ def compare_with_processor(
                 if why:
                     parity.media_only.setdefault(why, []).append(name)
                 parity.faults += [
-                    Fault(own.file, f"document {own.number} ({name}): {problem}", own.key)
+                    Fault(entry.file, f"document {entry.number} ({name}): {problem}", entry.key)
                     for problem in problems
                 ]
             progress.advance(1)
@@ -99,9 +102,9 @@ def _closest(
     for origin in origins:
         try:
             require_processor(origin.encoded)
-            own = origin.encoded.model
-            added = tuple(sorted(own.added_tokens, key=own.added_tokens.__getitem__))
-            reference = load(own.name, own.family, added)
+            info = origin.encoded.model
+            added = tuple(sorted(info.added_tokens, key=info.added_tokens.__getitem__))
+            reference = load(info.name, info.family, added)
             results.append(_compare(folder, model, drawn, origin, reference))
         except Incomparable as reason:
             refusals.append(reason)
@@ -140,16 +143,16 @@ def _compare(
     problems = list(_media_differences(pack, model, expected))
     if not why:
         start = int(pack.tokens("padded_seqlens")[: drawn.number].sum()) if drawn.number else 0
-        own = slice(start, start + drawn.length)
-        if problem := _id_difference(pack.tokens("input_ids")[own], expected["input_ids"][0]):
+        extent = slice(start, start + drawn.length)
+        if problem := _id_difference(pack.tokens("input_ids")[extent], expected["input_ids"][0]):
             problems.insert(0, problem)
             return problems, why
         if model.mrope:
-            ours = pack.tokens("mrope_position_ids")[:, own]
+            ours = pack.tokens("mrope_position_ids")[:, extent]
             problems += _difference("M-RoPE positions", ours, reference.positions(expected), 0)
         for name in (array.name for array in model.family_arrays if array.name in expected):
             theirs = torch.as_tensor(expected[name]).squeeze(-2).long()
-            problems += _difference(name, pack.tokens(name)[..., own], theirs, 0)
+            problems += _difference(name, pack.tokens(name)[..., extent], theirs, 0)
     return problems, why
 
 
@@ -174,10 +177,12 @@ def _id_difference(ours: Tensor, theirs: Tensor) -> str | None:
 
 def _media_differences(pack: Pack, model: ModelInfo, expected: dict[str, Any]) -> Iterator[str]:
     """By the collator's own route."""
-    for call in encoder_batches([pack], model):
-        if call.items:
-            tolerance = call.layout.tolerance
-            for key, ours in call.tensors(call.items, torch.device("cpu"), torch.float32).items():
+    for encoder in encoder_batches([pack], model):
+        if encoder.items:
+            tolerance = encoder.layout.tolerance
+            for key, ours in encoder.tensors(
+                encoder.items, torch.device("cpu"), torch.float32
+            ).items():
                 if key in expected:
                     yield from _difference(key, ours, torch.as_tensor(expected[key]), tolerance)
                 else:

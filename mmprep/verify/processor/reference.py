@@ -112,8 +112,8 @@ class ReferenceProcessor:
         if not tools and settings.get("tools"):
             tools = read_tools(settings["tools"])
 
-        def render(*own: Turn, tools: Any = tools) -> str:
-            messages = [_message(turn, self._family is TEXT) for turn in own]
+        def render(*shown: Turn, tools: Any = tools) -> str:
+            messages = [_message(turn, self._family is TEXT) for turn in shown]
             apply = self._processor.apply_chat_template
             return str(apply(messages, tools=tools, tokenize=False, **arguments))
 
@@ -145,10 +145,10 @@ class ReferenceProcessor:
                 if name in _OWN_MEDIA[kind] and encoded.settings.get(name) not in (None, "keep"):
                     raise Incomparable(f"the processor has no {flag(name)}")
             if given := [name for name in SIZES[kind] if encoded.settings.get(name)]:
-                own = self._family.size_arguments(kind, encoded.model.processor[kind])
-                if own is None:
+                arguments = self._family.size_arguments(kind, encoded.model.processor[kind])
+                if arguments is None:
                     raise Incomparable(f"the processor has no {flag(given[0])}")
-                options[f"{kind}s_kwargs"] = own
+                options[f"{kind}s_kwargs"] = arguments
         return options
 
     def _media(self, media: Sequence[Media], items: Sequence[MediaItem]) -> dict[str, Any]:

@@ -88,7 +88,7 @@ class WordCache:
 
     def _learn(self, words: list[_Word]) -> dict[_Word, bytes] | None:
         values = {word: self._of_letters(word) for word in words}
-        if others := [word for word, own in values.items() if not own]:
+        if others := [word for word, word_tokens in values.items() if not word_tokens]:
             self._backend.encode_special_tokens = False
             texts = list(map(_text_of, others))
             found = self._backend.encode(texts, is_pretokenized=True, add_special_tokens=False)
@@ -99,10 +99,10 @@ class WordCache:
         if self._bytes > _MOST_BYTES:
             self._known, self._bytes = {}, 0
         new = {}
-        for word, own in values.items():
-            own[-1] = len(_text_of(word))
-            rows = new[word] = array("q", own).tobytes()
-            if own[-1] <= _LONGEST:
+        for word, word_tokens in values.items():
+            word_tokens[-1] = len(_text_of(word))
+            rows = new[word] = array("q", word_tokens).tobytes()
+            if word_tokens[-1] <= _LONGEST:
                 self._known[word] = rows
                 self._bytes += len(rows)
         return new

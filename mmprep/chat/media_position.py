@@ -21,8 +21,12 @@ def _joined(parts: Sequence[Part]) -> list[Part]:
     """Adjacent texts become one."""
     result: list[Part] = []
     for is_text, run in groupby(parts, lambda part: isinstance(part, Text)):
-        own = list(run)
-        result += [Text("".join(p.text for p in own if isinstance(p, Text)))] if is_text else own
+        adjacent = list(run)
+        result += (
+            [Text("".join(p.text for p in adjacent if isinstance(p, Text)))]
+            if is_text
+            else adjacent
+        )
     return result
 
 
