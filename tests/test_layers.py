@@ -1,9 +1,13 @@
 """Imports point down the list of layers in docs/architecture.md."""
 
 import ast
+import re
+from collections import Counter
 
 import pytest
 
+from mmprep.format.layouts import LAYOUTS
+from mmprep.models.families import FAMILIES
 from tests.support.pipeline import ROOT
 
 STAGES = {"ingest", "encode", "pack"}
@@ -42,3 +46,30 @@ def test_imports_point_down(entry):
         allowed = {"stream", "media", "models", *BASE}
     for path in entry.rglob("*.py") if entry.is_dir() else [entry]:
         assert set(imported_layers(path)) <= allowed, path
+
+
+def definitions(path):
+    """Classes, and aliases that are spelled like one."""
+    for node in ast.parse(path.read_text()).body:
+        targets = [t.id for t in getattr(node, "targets", ()) if isinstance(t, ast.Name)]
+        for name in [node.name] if isinstance(node, ast.ClassDef) else targets:
+            if re.fullmatch(r"_?([A-Z][a-z0-9]+)+", name):
+                yield name.lstrip("_")
+
+
+def test_a_type_name_has_one_meaning():
+    names = Counter(name for path in ROOT.glob("mmprep/**/*.py") for name in definitions(path))
+    assert len(names) > 200
+    assert [name for name, count in names.items() if count > 1] == []
+
+
+def test_shared_code_tests_for_no_layout_and_no_family():
+    layouts = "|".join(kind.__name__ for kind in LAYOUTS.values())
+    families = "|".join(re.escape(name) for f in FAMILIES for name in (f.name, *f.model_types))
+    switch = re.compile(rf'isinstance\([^()]*\b({layouts})\b|(==|in|case) \(?"({families})"')
+    found = {
+        str(path.relative_to(ROOT / "mmprep"))
+        for path in ROOT.glob("mmprep/**/*.py")
+        if switch.search(path.read_text())
+    }
+    assert found == {"models/family.py"}  # The check that the families with tiles share.

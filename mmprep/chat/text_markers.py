@@ -19,12 +19,12 @@ _THINKING = re.compile(r"(\s*<think>)?(.*?)</think>(.*)", re.DOTALL)
 _Style = Literal["none", "whole", "trimmed", "sparing"]
 """Marks go around a text; inside its spaces, for templates that trim; or also around the reasoning
 within it and around nothing that is blank, for templates that look at the text."""
-_Purpose = Literal["text", "reasoning", "call"]
+_TextKind = Literal["text", "reasoning", "call"]
 
 
 class _MarkedText(NamedTuple):
     turn: int
-    purpose: _Purpose
+    purpose: _TextKind
     media: Media | None
 
 
@@ -34,7 +34,7 @@ class TextMarkers:
     pieces: list[_MarkedText] = field(default_factory=list)
 
     def put(
-        self, text: str, turn: int, purpose: _Purpose = "text", media: Media | None = None
+        self, text: str, turn: int, purpose: _TextKind = "text", media: Media | None = None
     ) -> str:
         if self.style == "none":
             return text

@@ -7,12 +7,14 @@ import msgspec
 from msgspec import UNSET, Struct, UnsetType
 
 from mmprep.format.generation import GenerationInfo
-from mmprep.format.layouts import LAYOUTS, Layout, layout_type
+from mmprep.format.layouts import Layout, layout_type
 from mmprep.format.meta import IGNORE, MediaItem
 
 TOKEN_ARRAYS = "token-arrays"
 LAYOUT = "layout:"
 """In a manifest's `requires`: a family's own per-token arrays, and before a tag its own layout."""
+_FIRST_LAYOUTS = {"tiles", "patches", "mel_windows"}
+"""Those that every reader knows."""
 
 if TYPE_CHECKING:
     _AnyLayout = Layout
@@ -91,7 +93,7 @@ class ModelInfo(Struct, frozen=True):
 
     def requires(self) -> list[str]:
         """What an older reader would misread."""
-        tags = sorted({layout.tag() for layout in self.media.values()} - LAYOUTS.keys())
+        tags = sorted({layout.tag() for layout in self.media.values()} - _FIRST_LAYOUTS)
         return [LAYOUT + tag for tag in tags] + [TOKEN_ARRAYS] * bool(self.family_arrays)
 
     def stands_alone(self, media: Sequence[MediaItem]) -> bool:

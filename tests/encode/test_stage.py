@@ -6,14 +6,25 @@ import subprocess
 import sys
 
 import pytest
+import torch
 import transformers as tf
 
 from mmprep.encode.settings import EncodeSettings
 from mmprep.encode.stage import EncodeStage
 from mmprep.errors import SettingsError
+from mmprep.jobs.options import RunOptions
 from tests.support.checkpoints import byte_tokenizer
 from tests.support.media import cut, write_image, write_sound, write_video
-from tests.support.pipeline import chat, encode, encoded, ingest, read_tars, rejects, write_jsonl
+from tests.support.pipeline import (
+    chat,
+    contents,
+    encode,
+    encoded,
+    ingest,
+    read_tars,
+    rejects,
+    write_jsonl,
+)
 
 
 def test_a_bad_file_is_one_reject_and_its_neighbours_are_kept(standin, tmp_path):
@@ -111,3 +122,25 @@ def test_a_worker_for_text_imports_neither_torch_nor_a_decoder(tmp_path):
         f"list(map(__import__, {stage.worker_imports})); pickle.load(sys.stdin.buffer)"
     )
     subprocess.run([sys.executable, "-c", script], input=pickle.dumps(stage), check=True)
+
+
+@pytest.mark.parametrize("option", [{"workers": 2}, {"time_limit": 5}, {"memory_limit": 1}])
+def test_what_needs_a_worker_is_refused_in_process(option):
+    with pytest.raises(SettingsError, match="does not apply to --engine in-process"):
+        RunOptions(engine="in-process", **option)
+
+
+@pytest.mark.slow
+def test_this_process_writes_what_a_worker_does_whatever_its_threads(standin, tmp_path):
+    sounds = [write_sound(tmp_path / f"{n}.wav", 20 + n, seed=n) for n in range(3)]
+    records = [chat([("audio", sound), "q"], "a") for sound in sounds]
+    ingest(write_jsonl(tmp_path / "a.jsonl", records), tmp_path / "samples")
+    model, threads = standin("flamingo").path, torch.get_num_threads()
+    torch.set_num_threads(4)
+    try:
+        for engine in ("in-process", "local"):
+            encode(tmp_path / "samples", tmp_path / engine, model=model, engine=engine)
+        assert torch.get_num_threads() == 4
+    finally:
+        torch.set_num_threads(threads)
+    assert contents(tmp_path / "in-process") == contents(tmp_path / "local")

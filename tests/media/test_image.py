@@ -1,12 +1,13 @@
 import struct
 import zlib
+from pathlib import Path
 
 import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
 from mmprep.errors import BadSample
-from mmprep.media.image import read_image
+from mmprep.media.image import ImageFile, read_image
 from tests.support.media import cut, picture, write_image
 
 
@@ -178,3 +179,32 @@ def test_deep_tiffs_show_their_grey_levels(tmp_path):
         assert read_image(str(path))[0, :, 1].tolist() == [0, 128, 255]
     Image.fromarray(ramp.astype("<u2")).save(path, tiffinfo={262: 0})  # White is zero.
     assert read_image(str(path))[0, :, 1].tolist() == [255, 127, 0]
+
+
+@pytest.mark.parametrize("orientation", [None, 1, 6])
+@pytest.mark.parametrize("suffix", ["jpg", "png", "webp", "tiff", "avif"])
+def test_the_size_before_decoding_is_that_of_the_upright_pixels(suffix, orientation, tmp_path):
+    (exif := Image.Exif())[274] = orientation
+    path = write_image(tmp_path / f"a.{suffix}", 60, 40, **{"exif": exif} if orientation else {})
+    image = ImageFile(path)
+    assert image.size == ImageOps.exif_transpose(Image.open(path)).size[::-1]
+    assert image.size == ((60, 40) if orientation == 6 else (40, 60)) == image.pixels().shape[:2]
+
+
+def test_a_png_may_state_its_orientation_after_its_pixels(tmp_path):
+    (exif := Image.Exif())[274] = 6
+    data = Path(write_image(tmp_path / "a.png", 60, 40, exif=exif)).read_bytes()
+    start = data.index(b"eXIf") - 4
+    end = start + 12 + int.from_bytes(data[start : start + 4], "big")
+    (tmp_path / "late.png").write_bytes(data[:start] + data[end:-12] + data[start:end] + data[-12:])
+    assert ImageFile(str(tmp_path / "late.png")).size == (60, 40)
+
+
+@pytest.mark.parametrize("suffix", ["jpg", "png", "bmp"])
+def test_a_header_is_read_without_decoding_what_follows(suffix, tmp_path):
+    data = Path(write_image(tmp_path / f"a.{suffix}", 300, 200)).read_bytes()
+    (tmp_path / "cut").write_bytes(data[: len(data) // 2] + b"IEND")
+    image = ImageFile(str(tmp_path / "cut"))
+    assert image.size == (200, 300)
+    with pytest.raises(BadSample):
+        image.pixels()
