@@ -9,10 +9,8 @@ from mmprep.chat.media_position import arranged, as_exchange
 from mmprep.chat.segments import Tools
 from mmprep.chat.targets import is_answer
 from mmprep.errors import BadSample
+from mmprep.models.budgets import with_source_rate
 from mmprep.models.model import Model, Renderer
-from mmprep.models.overrides import (
-    with_source_rate,
-)
 from mmprep.models.settings import ModelSettings
 from mmprep.sample import Box, Image, Media, Part, Points, Sample, Text, Turn
 

@@ -10,8 +10,8 @@ from mmprep.chat.segments import MediaSlot, kind_of
 from mmprep.errors import BadSample, SettingsError
 from mmprep.format.meta import MediaItem
 from mmprep.media.source import name_of, reference_of
+from mmprep.models.budgets import checked_budgets, count_budgets, record_budgets, wrong_budget
 from mmprep.models.model import Model
-from mmprep.models.overrides import checked_budgets, count_budgets, record_budgets, wrong_budget
 from mmprep.models.parts.base import Context, EncodedMedia, MediaPart
 from mmprep.sample import Box, Image, Media, Part, Points, Sample, Text, Turn
 

@@ -17,7 +17,7 @@ from mmprep.generation.tokenizer import CaptionTokenizer
 from mmprep.media.compact import Tensors, compacted
 from mmprep.media.source import name_of, reference_of
 from mmprep.media.video.sampling import with_rate
-from mmprep.models.overrides import (
+from mmprep.models.budgets import (
     checked_budgets,
     count_budgets,
     record_budgets,

@@ -14,10 +14,10 @@ from mmprep.media.video.sampling import FrameRule
 from mmprep.models import processors
 from mmprep.models.families.qwen_vl import IMAGE_KEYS, VIDEO_KEYS
 from mmprep.models.parts.base import MediaPart
+from mmprep.models.parts.coordinates import POINT_MEMBERS, SAM_FRAMES
 from mmprep.models.parts.frames import Frames
 from mmprep.models.parts.markup import Markup
 from mmprep.models.parts.patches import PatchedImage, PatchedVideo
-from mmprep.models.parts.sam import POINT_MEMBERS, SAM_FRAMES
 from mmprep.models.parts.squares import Square
 from mmprep.models.parts.tiles import TiledImage, TiledVideo, tiles_for
 from mmprep.models.parts.tiling import DynamicTiling, MultiScaleTiling, Tiling

@@ -25,15 +25,16 @@ from mmprep.models.model import Model, Renderer
 from mmprep.models.parts.base import MediaPart
 from mmprep.models.parts.patches import PatchedImage
 from mmprep.models.presets import PRESETS, Preset
-from mmprep.models.pretrained import added_tokens, pretrained, require_usable
-from mmprep.models.renderers import (
+from mmprep.models.pretrained import (
     START_END,
-    make_renderers,
-    prompt_ids,
-    spelled_out,
+    add_tokens,
+    added_tokens,
+    make_tokenizer,
+    pretrained,
+    require_usable,
 )
+from mmprep.models.renderers import make_renderers, prompt_ids, spelled_out
 from mmprep.models.settings import FOR_TOWERS, ModelSettings
-from mmprep.models.vocabulary import add_tokens, make_tokenizer
 from mmprep.settings import Inapplicable, as_saved, flag
 
 SENTINELS = {"image": -200, "video": -300, "audio": -400, "speech": -500}

@@ -1,13 +1,19 @@
-"""Loading with transformers, and taking over the tokenizer that it built."""
+"""Loading with transformers, and taking over its tokenizer: added, reserved and allowed tokens."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import msgspec
+from tokenizers import AddedToken
 
-from mmprep.chat.tokenizer import Affixes, Tokenizer
-from mmprep.chat.word_cache import splits_at_words
+from mmprep.chat.spans import turn_markers
+from mmprep.chat.tokenizer import Affixes, Tokenizer, splits_at_words
 from mmprep.errors import SettingsError
+from mmprep.models.model import Renderer
+from mmprep.models.parts.base import MediaPart
+from mmprep.models.settings import ModelSettings
+from mmprep.settings import suggest
 
 
 def pretrained(loader: Any, name: str, flag: str = "--model") -> Any:
@@ -56,3 +62,63 @@ def affixes_of(hf_tokenizer: Any) -> Affixes:
     bare, full = (hf_tokenizer.encode("a", add_special_tokens=add) for add in (False, True))
     start = full.index(bare[0])
     return Affixes(tuple(full[:start]), tuple(full[start + len(bare) :]), hf_tokenizer.bos_token)
+
+
+START_END = "<im_start>", "<im_end>"
+
+
+def add_tokens(hf_tokenizer: Any, tokens: Iterable[str]) -> dict[str, int]:
+    """Gives the new ones. They are not special, so that decoding an answer keeps them."""
+    known = added_tokens(hf_tokenizer)
+    new = [token for token in dict.fromkeys(tokens) if token not in known]
+    for token in new:
+        # The longer would be found first, also where the template writes the shorter.
+        if inner := next(
+            (
+                known_token
+                for known_token in known
+                if known_token[0] in "<[" and known_token in token
+            ),
+            None,
+        ):
+            raise SettingsError(
+                f"--add-token {token!r} holds the token {inner}, whose place it would take; "
+                "add only the rest"
+            )
+    hf_tokenizer.add_tokens([AddedToken(token, normalized=False) for token in new])
+    ids = added_tokens(hf_tokenizer)
+    return {token: ids[token] for token in new}
+
+
+def make_tokenizer(
+    hf_tokenizer: Any,
+    chat: Renderer | None,
+    media: Mapping[str, MediaPart],
+    settings: ModelSettings,
+) -> Tokenizer:
+    """What is allowed does not change its `definition`, so such datasets mix with others."""
+    known, reserved = added_tokens(hf_tokenizer), set(START_END)
+    if chat:
+        reserved.update(turn_markers(chat.template, known), chat.wrapper)
+        reserved.update(closing.marker for closing in chat.framing.closings)
+    for part in media.values():
+        reserved.update([part.placeholder.token], part.placeholder.vocabulary)
+    tokenizer = tokenizer_of(hf_tokenizer, reserved)
+
+    reserved.update([hf_tokenizer.bos_token, hf_tokenizer.eos_token, hf_tokenizer.pad_token])
+    prompts = "".join(part.example_prompt for part in media.values())
+    free = {t for t in tokenizer.controls.values() if t not in reserved and t not in prompts}
+    for token in settings.allow_token:
+        if token not in known:
+            near = f"{suggest(token, free)} Or " if free else ""
+            raise SettingsError(
+                f"--allow-token {token} is no control token of this tokenizer; "
+                f"{near}use --add-token for a new one"
+            )
+        if token in tokenizer.controls.values() and token not in free:
+            raise SettingsError(
+                f"--allow-token {token} marks a turn, media or padding, so in the data it would "
+                "break the labels; give turns and media as such, and leave it as text"
+            )
+    allowed = free & {*settings.allow_token, *settings.add_token}
+    return replace(tokenizer, allowed=frozenset(allowed), allowable=frozenset(free))

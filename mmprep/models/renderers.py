@@ -21,12 +21,11 @@ from mmprep.errors import BadSample, SettingsError
 from mmprep.models.family import Checkpoint, Family
 from mmprep.models.model import Renderer
 from mmprep.models.presets import Preset
-from mmprep.models.pretrained import added_tokens, affixes_of
+from mmprep.models.pretrained import START_END, added_tokens, affixes_of
 from mmprep.models.settings import ModelSettings
 from mmprep.sample import MEDIA_TYPES, Part, Text, Turn
 from mmprep.settings import Inapplicable, suggest
 
-START_END = "<im_start>", "<im_end>"
 _NO_END = "the chat template ends no answer, so the model cannot learn to stop; see --template"
 _OURS = {"messages", "tools", "documents", "add_generation_prompt"}
 """The variables that no --template-arg can set."""

@@ -24,10 +24,9 @@ from mmprep.jobs.output import PartOutput
 from mmprep.jobs.stage import Stage, StagePlan
 from mmprep.pack.catalogue import Catalogue
 from mmprep.pack.document import StoredDocument
-from mmprep.pack.exclude import read_lists
 from mmprep.pack.mixture import Input, named, require_compatible, source_names
 from mmprep.pack.plan import PackPlan, ShardPlan, plan_apart, plan_packs, plan_shards
-from mmprep.pack.select import Subset, select
+from mmprep.pack.select import Subset, read_lists, select
 from mmprep.pack.settings import PackSettings
 from mmprep.pack.writer import write_pack
 

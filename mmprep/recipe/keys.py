@@ -1,8 +1,8 @@
-"""A recipe's keys, and the settings that each one sets."""
+"""A recipe's keys, the settings that each one sets, and which datasets inherit them."""
 
 from collections import Counter
-from collections.abc import Mapping
-from typing import Annotated, Any, NamedTuple
+from collections.abc import Collection, Iterable, Mapping
+from typing import Annotated, Any, NamedTuple, TypeVar
 
 import msgspec
 from msgspec import Meta
@@ -14,7 +14,7 @@ from mmprep.jobs.options import RunOptions
 from mmprep.pack.mixture import MAX_WEIGHT
 from mmprep.pack.settings import PackSettings
 from mmprep.recipe.yaml_file import expand
-from mmprep.settings import Settings, refuse_unknown
+from mmprep.settings import Inapplicable, Settings, refuse_unknown
 
 
 class RecipeSettings(Settings, frozen=True, kw_only=True):
@@ -130,3 +130,28 @@ def _spelled(mapping: Mapping[object, object], keys: Keys) -> dict[str, object]:
         given[key] = value
     refuse_unknown(given, keys)
     return given
+
+
+S = TypeVar("S", bound=Settings)
+
+
+class Inheritance:
+    """For one stage, the top-level settings for which each dataset has no use."""
+
+    def __init__(self, datasets: Iterable[str]) -> None:
+        self._refusals = {name: dict[str, str]() for name in datasets}
+
+    def applicable(
+        self, dataset: str, settings: S, inherited: Collection[str], inapplicable: Inapplicable
+    ) -> S:
+        """Without the inherited settings that do not apply. The stage refuses a dataset's own."""
+        unused = settings.refusals({n: inapplicable[n] for n in inapplicable if n in inherited})
+        self._refusals[dataset] |= unused
+        return settings.without(unused)
+
+    def require_used(self) -> None:
+        """A key that serves no dataset is a mistake."""
+        first, *others = self._refusals.values()
+        for name, message in first.items():
+            if all(name in refusals for refusals in others):
+                raise SettingsError(message)

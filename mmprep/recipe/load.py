@@ -19,11 +19,11 @@ from mmprep.ingest.stage import IngestStage
 from mmprep.jobs.options import RunOptions
 from mmprep.pack.mixture import NAME, Input, split_name
 from mmprep.pack.settings import PackSettings
-from mmprep.recipe.inherit import Inheritance
 from mmprep.recipe.keys import (
     PER_DATASET,
     TOP_LEVEL,
     DatasetSettings,
+    Inheritance,
     RecipeSettings,
     Values,
     assign,

@@ -15,7 +15,7 @@ from mmprep.jobs.stage import Stage
 from mmprep.jobs.status import lacks_media, output_status
 from mmprep.pack.mixture import require_compatible
 from mmprep.pack.stage import PackStage
-from mmprep.recipe.inherit import Inheritance
+from mmprep.recipe.keys import Inheritance
 from mmprep.recipe.load import Recipe, within
 
 

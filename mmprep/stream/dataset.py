@@ -14,11 +14,9 @@ from mmprep import storage
 from mmprep.errors import SettingsError
 from mmprep.format.manifest import File, PackManifest, read_manifest, require_whole
 from mmprep.settings import suggest
-from mmprep.stream.cache import PackCache
-from mmprep.stream.fetch import PackAddress, PackFetcher
-from mmprep.stream.order import EpochOrder
+from mmprep.stream.fetch import PackCache, PackFetcher
+from mmprep.stream.order import EpochOrder, PackAddress, PackSelection, sources_in
 from mmprep.stream.pack import Pack
-from mmprep.stream.selection import PackSelection, sources_in
 
 
 class PackedDataset(Dataset[Pack]):

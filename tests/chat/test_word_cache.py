@@ -7,7 +7,7 @@ import pytest
 import transformers as tf
 from tokenizers import AddedToken, Regex, normalizers, pre_tokenizers
 
-from mmprep.chat import word_cache
+from mmprep.chat import tokenizer
 from mmprep.models.pretrained import tokenizer_of
 from tests.support.checkpoints import SMOLLM, llama_tokenizer
 
@@ -27,17 +27,17 @@ def source():
 
 
 def test_any_text_gets_the_same_tokens_and_offsets(source, monkeypatch):
-    monkeypatch.setattr(word_cache, "_MOST_BYTES", 50_000)
+    monkeypatch.setattr(tokenizer, "_MOST_BYTES", 50_000)
     backend, draw = source.backend_tokenizer, random.Random(0)
     plain = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     backend.post_processor = None
-    for pattern in (None, *sorted(word_cache._PATTERNS)):
+    for pattern in (None, *sorted(tokenizer._PATTERNS)):
         if pattern:
             split = pre_tokenizers.Split(Regex(pattern), "isolated")
             backend.pre_tokenizer = pre_tokenizers.Sequence([split, plain])
             backend.normalizer = normalizers.NFC()
         assert tokenizer_of(source, ()).by_words
-        cache, answered = word_cache.WordCache(backend), 0
+        cache, answered = tokenizer.WordCache(backend), 0
         for _ in range(1500):
             text = "".join(draw.choices(PIECES, k=draw.randrange(14)))
             whole = backend.encode(text, add_special_tokens=False)
@@ -52,9 +52,9 @@ def test_tokenizers_whose_tokens_can_cross_a_space_are_left_alone():
     assert not tokenizer_of(llama_tokenizer(), ()).by_words
     level = json.loads(pre_tokenizers.ByteLevel(add_prefix_space=False).__getstate__())
     token = {"content": "<a>", "lstrip": False, "rstrip": False, "single_word": False}
-    assert word_cache.splits_at_words(None, level, [token])
+    assert tokenizer.splits_at_words(None, level, [token])
     for change in ({"rstrip": True}, {"content": "a b"}, {"content": "a<a>"}):
-        assert not word_cache.splits_at_words(None, level, [token | change])
+        assert not tokenizer.splits_at_words(None, level, [token | change])
     for change in ({"use_regex": False}, {"add_prefix_space": True}):
-        assert not word_cache.splits_at_words(None, level | change, [])
-    assert not word_cache.splits_at_words({"type": "NFKC"}, level, [])
+        assert not tokenizer.splits_at_words(None, level | change, [])
+    assert not tokenizer.splits_at_words({"type": "NFKC"}, level, [])

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 from mmprep import Collator, PackedDataset
 from mmprep.errors import RunError
 from mmprep.jobs.folder import OutputFolder
-from mmprep.stream.cache import PackCache
+from mmprep.stream.fetch import PackCache
 from tests.support.media import write_image, write_video
 from tests.support.pipeline import chat, command, encode, ingest, pack, rejects, write_jsonl
 from tests.support.s3 import s3_server

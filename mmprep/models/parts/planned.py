@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import cache
 
 from mmprep.format.compact import Steps
@@ -20,7 +20,6 @@ from mmprep.sample import Media, Video
 StepsByTensor = Mapping[str, list[Steps]]
 
 
-@dataclass(frozen=True)
 class ImagePart(MediaPart):
     @abstractmethod
     def plan(self, size: Size, name: str, context: Context) -> EncodedMedia:
@@ -35,9 +34,9 @@ class ImagePart(MediaPart):
         return replace(planned, tensors=tensors, orientation=image.orientation)
 
 
-@dataclass(frozen=True)
 class VideoPart(MediaPart):
-    frames: Frames = field(kw_only=True)
+    frames: Frames
+    """A subclass has it as a field, where it suits the order of the manifest's entries."""
 
     @abstractmethod
     def plan(self, video: Video, header: VideoHeader, context: Context) -> EncodedMedia:

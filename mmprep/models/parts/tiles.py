@@ -14,10 +14,10 @@ from mmprep.media.source import name_of
 from mmprep.media.video import VideoHeader
 from mmprep.models.budgets import Budgets
 from mmprep.models.parts.base import Context, EncodedMedia, MediaPart
+from mmprep.models.parts.coordinates import MAX_SAM_FRAMES, SAM_FRAMES, point_prompts
 from mmprep.models.parts.frames import Frames, timing
 from mmprep.models.parts.markup import Markup
 from mmprep.models.parts.planned import ImagePart, StepsByTensor, VideoPart
-from mmprep.models.parts.sam import MAX_SAM_FRAMES, SAM_FRAMES, point_prompts
 from mmprep.models.parts.squares import Square
 from mmprep.models.parts.tiling import Grid, Tiling
 from mmprep.sample import Media, Video

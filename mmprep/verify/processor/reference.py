@@ -22,8 +22,7 @@ from mmprep.media.source import open_source
 from mmprep.models.budgets import SIZES
 from mmprep.models.families import TEXT, family_named
 from mmprep.models.family import Incomparable
-from mmprep.models.pretrained import pretrained
-from mmprep.models.vocabulary import add_tokens
+from mmprep.models.pretrained import add_tokens, pretrained
 from mmprep.sample import Audio, Image, Media, Sample, Text, Turn, Video
 from mmprep.settings import flag
 
