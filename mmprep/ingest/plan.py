@@ -11,13 +11,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mmprep.errors import SettingsError
-from mmprep.ingest.containers.base import Chunk, Source
-from mmprep.ingest.containers.table import CONTAINERS
+from mmprep.ingest.readers.base import AnnotationFile, Chunk
+from mmprep.ingest.readers.containers import CONTAINERS
 from mmprep.jobs.stage import StagePlan
 from mmprep.jobs.tally import Tally, spread_rows
 
 LEFT_OUT = "left out by "
-"""How the notes begin that count unselected records."""
+"""The prefix of the notes that count unselected records."""
 _SHARE = r"\s*(\d{1,9}(?:\.\d{0,20})?|\.\d{1,20}|\d{1,9}/[1-9]\d{0,9})\s*"
 
 
@@ -26,7 +26,7 @@ class IngestPart:
     number: int
     chunk: Chunk
     rows: Sequence[int]
-    """Which of the chunk's records."""
+    """The positions in the chunk of the records to read."""
     repeats: NDArray[np.int64] | None = None
     """With --dedup, those of the rows that equal an earlier record."""
 
@@ -36,7 +36,7 @@ class IngestPart:
 
 
 def parse_fraction(text: str | None) -> tuple[Fraction, Fraction]:
-    """Exactly: in floating point, 0.29 of 100 records would be 28.
+    """The start and end as exact fractions: in floating point, 0.29 of 100 records would be 28.
 
     >>> [tuple(map(str, parse_fraction(text))) for text in ("0.29:1/3", "0.5")]
     [('29/100', '1/3'), ('0', '1/2')]
@@ -49,13 +49,13 @@ def parse_fraction(text: str | None) -> tuple[Fraction, Fraction]:
 
 
 def plan_parts(
-    sources: Sequence[Source],
+    sources: Sequence[AnnotationFile],
     fraction: tuple[Fraction, Fraction],
     limit: int | None,
     check: Callable[[Iterator[Any]], None],
 ) -> StagePlan[IngestPart]:
     """`check` is given all the records, selected or not, and reads as many as it needs."""
-    chunks = [chunk for own in sources for chunk in CONTAINERS[own.container].chunks(own)]
+    chunks = [chunk for source in sources for chunk in CONTAINERS[source.container].chunks(source)]
     check(_records(chunks))
     total = sum(chunk.count for chunk in chunks)
     start, end = (math.floor(share * total) for share in fraction)
@@ -68,10 +68,12 @@ def plan_parts(
     tally = Tally(unselected=total - (end - start))
     if tally.unselected:
         tally.notes[f"{LEFT_OUT}--fraction or --limit"] = tally.unselected
-    described = {(own.name, own.roots): own for own in (*sources, *(c.source for c in chunks))}
-    for note, count in (pair for own in described.values() for pair in own.notes if pair[1]):
+    described = {
+        (source.name, source.roots): source for source in (*sources, *(c.source for c in chunks))
+    }
+    for note, count in (pair for source in described.values() for pair in source.notes if pair[1]):
         tally.notes[note] = tally.notes.get(note, 0) + count
-    if empty := {own.name for own in sources} - {own.source.name for own in chunks if own.count}:
+    if empty := {s.name for s in sources} - {chunk.source.name for chunk in chunks if chunk.count}:
         tally.notes[f"file(s) without any record, such as {min(empty)}"] = len(empty)
     return StagePlan(parts, "records", tally=tally)
 

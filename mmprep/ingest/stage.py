@@ -1,36 +1,42 @@
-"""The `ingest` stage."""
+"""The `ingest` stage, and the checks of its settings that need the input files."""
 
 import os.path
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
 from mmprep import storage
-from mmprep.errors import RunError, SettingsError
+from mmprep.errors import BadSample, RunError, SettingsError
 from mmprep.format.manifest import IngestManifest
 from mmprep.format.rejects import Reject
 from mmprep.format.samples import SampleTable
-from mmprep.ingest.advice import advise
-from mmprep.ingest.checks import checked, recaptions, require_columns
-from mmprep.ingest.containers.base import Source
-from mmprep.ingest.containers.stream import Stream
-from mmprep.ingest.containers.table import CONTAINERS
-from mmprep.ingest.dialects.reader import RecordReader
-from mmprep.ingest.drafts import Drafter, batches
-from mmprep.ingest.gather import Gatherer
-from mmprep.ingest.inputs import Given, Inputs
-from mmprep.ingest.lookup import require_somewhere
-from mmprep.ingest.paths import Locator, index_names, parse_redirect, remote_locations
+from mmprep.ingest.dialects.builder import SampleBuilder
+from mmprep.ingest.fields import path_to, require_somewhere
+from mmprep.ingest.filters.dedup import mark_repeats
+from mmprep.ingest.filters.recaption import Recaption, overrides_for
+from mmprep.ingest.filters.where import WhereFilter
+from mmprep.ingest.inputs import Given, InputFiles
+from mmprep.ingest.inputs.indexes import IndexExpander
+from mmprep.ingest.locate.advice import advise
+from mmprep.ingest.locate.paths import (
+    MediaLocator,
+    MediaReference,
+    index_names,
+    parse_redirect,
+    remote_locations,
+)
+from mmprep.ingest.locate.resolver import MediaResolver
+from mmprep.ingest.parse import RecordParser, batches
 from mmprep.ingest.plan import LEFT_OUT, IngestPart, parse_fraction, plan_parts, sample_parts
-from mmprep.ingest.references import Reference
-from mmprep.ingest.repeats import with_repeats
+from mmprep.ingest.readers.base import AnnotationFile
+from mmprep.ingest.readers.containers import CONTAINERS
+from mmprep.ingest.readers.stream import FileStream
 from mmprep.ingest.settings import IngestSettings
-from mmprep.ingest.sources import Finder
-from mmprep.ingest.where import Where
 from mmprep.jobs.output import PartOutput
 from mmprep.jobs.stage import Stage, StagePlan
+from mmprep.settings import suggest
 
 
 class IngestStage(Stage[IngestPart, IngestManifest]):
@@ -44,65 +50,73 @@ class IngestStage(Stage[IngestPart, IngestManifest]):
         `base` stands in for the working directory in redirects and --recaption.
         """
         self.rules = [parse_redirect(rule, base) for rule in settings.redirect]
-        self.settings = settings = checked(settings, base).replace(
+        self.settings = settings = _checked_settings(settings, base).replace(
             redirect=["=".join(rule) for rule in self.rules]
         )
         self.fraction = parse_fraction(settings.fraction)
-        reader, where = RecordReader(settings), list(map(Where, settings.where))
-        wanted = [source for sources in reader.columns.values() for source in sources]
-        finder = Finder(settings, self.rules, wanted)
-        self._given = Inputs.of(files, settings)
-        self.sources = finder.sources(self._given.files)
-        require_columns(self.sources, "--column", wanted)
-        require_columns(self.sources, "--keep", reader.keep.values())
+        builder, where = SampleBuilder(settings), list(map(WhereFilter, settings.where))
+        wanted = [source for sources in builder.columns.values() for source in sources]
+        expander = IndexExpander(settings, self.rules, wanted)
+        self._given = InputFiles.of(files, settings)
+        self.sources = expander.sources(self._given.files)
+        _require_columns(self.sources, "--column", wanted)
+        _require_columns(self.sources, "--keep", builder.keep.values())
         self.recaptions = recaptions(self.sources, settings.recaption)
-        self._drafter = Drafter(settings, reader, where, self.recaptions)
-        self._lookups = [*(own for test in where for own in test.lookups), *reader.lookups]
+        self._parser = RecordParser(settings, builder, where, self.recaptions)
+        self._lookups = [*(lookup for test in where for lookup in test.lookups), *builder.lookups]
         for lookup in self._lookups:
-            require_columns(self.sources, lookup.flag, [lookup.name])
-        roots = {own.roots for own in self.sources if settings.by_name}
-        folders = [f for own in self.sources for f in (os.path.dirname(own.name), *own.roots)]
+            _require_columns(self.sources, lookup.flag, [lookup.name])
+        roots = {source.roots for source in self.sources if settings.by_name}
+        folders = [
+            f for source in self.sources for f in (os.path.dirname(source.name), *source.roots)
+        ]
         folders += [new for _, new in self.rules]
         self.locations = remote_locations(folders, settings.allow_remote)
-        self.names = {own: index_names(own) for own in roots}
+        self.names = {group: index_names(group) for group in roots}
 
     def plan(self) -> StagePlan[IngestPart]:
         check = partial(require_somewhere, self._lookups)
         plan = plan_parts(self.sources, self.fraction, self.settings.limit, check)
         if self.settings.dedup:
-            plan.parts = with_repeats(plan.parts, self._drafter, self._locator)
+            plan.parts = mark_repeats(plan.parts, self._parser, self._locator)
         plan.tally.notes.update(self._given.notes)
         plan.sample = partial(sample_parts, plan.parts)
         return plan
 
     def inputs(self) -> dict[str, Any]:
         # A list: the files' order decides the parts' numbers.
-        annotations = [[own.name, _digest(own), *own.roots] for own in self.sources]
-        beside = [own.layout for own in self.sources if isinstance(own.layout, Stream)]
-        beside += [own.stream for own in self.recaptions.values() if own.stream]
-        captions = {path: storage.content_digest(path) for path in {own.path for own in beside}}
+        annotations = [[source.name, _digest(source), *source.roots] for source in self.sources]
+        beside = [source.layout for source in self.sources if isinstance(source.layout, FileStream)]
+        beside += [recaption.stream for recaption in self.recaptions.values() if recaption.stream]
+        captions = {
+            path: storage.content_digest(path) for path in {stream.path for stream in beside}
+        }
         return {"annotations": annotations, "captions": dict(sorted(captions.items()))}
 
     def run(self, part: IngestPart, out: PartOutput) -> None:
         table, left_out = SampleTable(), Counter[str]()
         with ExitStack() as stack:
             locator, name = self._locator(part), f"media-{part.number:06d}.bin"
-            gatherer = Gatherer(locator, self.settings.allow_remote, out, name, stack)
-            for batch in batches(self._drafter.drafts(part, left_out)):
-                faults = gatherer.settle([[] if bad else own.references for _, own, bad in batch])
+            resolver = MediaResolver(locator, self.settings.allow_remote, out, name, stack)
+            for batch in batches(self._parser.parse(part, left_out)):
+                faults = resolver.resolve(
+                    [[] if bad else context.references for _, context, bad in batch]
+                )
                 kept = []
-                for (sample, reading, bad), fault in zip(batch, faults, strict=True):
+                for (sample, context, bad), fault in zip(batch, faults, strict=True):
                     if error := bad or fault:
                         out.reject(sample, error)
                     else:
-                        if self.names and any(own.searched for own in reading.references):
-                            reading.notes.add("media looked for by its base name")
-                        out.keep(reading.notes)
+                        if self.names and any(
+                            reference.searched for reference in context.references
+                        ):
+                            context.notes.add("media looked for by its base name")
+                        out.keep(context.notes)
                         kept.append(sample)
                 table.add(kept, locator.sizes)
                 locator.sizes.clear()
                 out.advance(len(batch))
-            gatherer.finish()
+            resolver.finish()
         tally = out.receipt.tally
         tally.unselected += left_out.total()
         tally.notes.update({LEFT_OUT + cause: count for cause, count in left_out.items()})
@@ -115,10 +129,12 @@ class IngestStage(Stage[IngestPart, IngestManifest]):
                 file.write(table.dump())
             out.list_part(name, file, table.count)
 
-    def _locator(self, part: IngestPart) -> Locator:
+    def _locator(self, part: IngestPart) -> MediaLocator:
         source = part.chunk.source
         names = self.names.get(source.roots, {})
-        return Locator(source.roots, self.rules, self.settings.check_media, names, self.locations)
+        return MediaLocator(
+            source.roots, self.rules, self.settings.check_media, names, self.locations
+        )
 
     def require_independent(self, output: str) -> None:
         moved = storage.join(output, "media-").encode()
@@ -136,9 +152,59 @@ class IngestStage(Stage[IngestPart, IngestManifest]):
     def advice(self, plan: StagePlan[IngestPart], rejects: Iterable[Reject]) -> list[str]:
         return advise(plan.parts, rejects, self._references, self._locator)
 
-    def _references(self, part: IngestPart) -> Iterator[tuple[int, list[Reference]]]:
-        return ((sample.record, own.references) for sample, own, _ in self._drafter.drafts(part))
+    def _references(self, part: IngestPart) -> Iterator[tuple[int, list[MediaReference]]]:
+        return (
+            (sample.record, context.references) for sample, context, _ in self._parser.parse(part)
+        )
 
 
-def _digest(source: Source) -> str:
+def _digest(source: AnnotationFile) -> str:
     return storage.content_digest(source.stream.path, CONTAINERS[source.container].holds_media)
+
+
+def _checked_settings(settings: IngestSettings, base: str) -> IngestSettings:
+    """With absolute paths, so that the saved settings mean the same from any working directory."""
+    for root in settings.media_root:
+        if root.startswith(("http:", "https:", "hf:")):
+            continue
+        try:
+            storage.media_size(folder := storage.join(storage.absolute(root), ""))
+        except BadSample as error:
+            raise SettingsError(f"--media-root {error}") from None
+        if not storage.is_folder(folder if storage.in_zip(folder) else storage.absolute(root)):
+            raise SettingsError(f"--media-root {root} is not a folder; correct it")
+    try:
+        b"a".decode(settings.encoding or "utf-8", "ignore")
+    except (LookupError, ValueError):
+        raise SettingsError(
+            f"unknown --encoding {settings.encoding!r}; give a name such as cp1252 or gbk"
+        ) from None
+    recaption = settings.recaption and storage.absolute(storage.join(base, settings.recaption))
+    if recaption and not storage.exists(recaption):
+        raise SettingsError(f"--recaption {recaption} is not a file or a folder; correct it")
+    roots = [storage.absolute(root) for root in settings.media_root]
+    # All stages share a recipe's seed. A new one must redo ingest only if it draws prompts.
+    seed = settings.seed if len(settings.user) > 1 else 0
+    return settings.replace(media_root=roots, recaption=recaption, seed=seed)
+
+
+def _require_columns(sources: Sequence[AnnotationFile], flag: str, names: Iterable[str]) -> None:
+    """Checked only if all files are tables, since in JSON any record may bring a new key."""
+    if sources and all(source.columns for source in sources):
+        columns = {name for source in sources for name in source.columns or ()}
+        for name in names:
+            if not path_to(name, columns):
+                raise SettingsError(
+                    f"{flag}: {sources[0].name} has no column {name!r}; {suggest(name, columns)}"
+                )
+
+
+def recaptions(sources: Sequence[AnnotationFile], given: str | None) -> dict[str, Recaption]:
+    if not given:
+        return {}
+    paths = {source.name: overrides_for(source.name, given) for source in sources}
+    if not any(paths.values()):
+        example = os.path.basename(sources[0].name) if sources else "NAME"
+        raise SettingsError(f"--recaption {given} holds no file such as {example}.json; correct it")
+    streams = {path: FileStream.of(path).as_text(None) for path in paths.values() if path}
+    return {name: Recaption(streams[path] if path else None) for name, path in paths.items()}

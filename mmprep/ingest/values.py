@@ -1,17 +1,85 @@
-"""Values as tables and converters leave them."""
+"""The values in records: their limits, and reading them as text, numbers, lists and file names."""
 
 import ast
 import io
 import math
+import reprlib
 import tokenize
 import warnings
 from typing import Any
 
 import msgspec
+from msgspec import Struct
 
-from mmprep.ingest import limits
-from mmprep.ingest.containers.json_text import decode
-from mmprep.ingest.references import Member
+from mmprep.errors import BadSample
+
+MAX_RECORD_BYTES = 64 << 20
+"""The largest record of a text file or a pickle, including any base64 media."""
+MAX_DEPTH = 100
+"""How deeply lists and objects may be nested."""
+
+decode_json = msgspec.json.Decoder().decode
+
+_BRIEF = reprlib.Repr()
+_BRIEF.maxlevel, _BRIEF.maxstring, _BRIEF.maxother = 3, 80, 80
+
+
+class TarMedia(Struct):
+    """A record's value that stands for a media member of its tar."""
+
+    name: str
+    tar: str
+    offset: int
+    size: int
+    data: bytes | None
+    """The content, if the tar has no byte ranges to refer to."""
+
+
+def brief(value: object) -> str:
+    """A short form of any value, for messages.
+
+    >>> brief(list(range(100)))
+    '[0, 1, 2, 3, 4, 5, ...]'
+    """
+    try:
+        return _BRIEF.repr(value)[:200]
+    except ValueError:
+        return "a number of thousands of digits"
+
+
+def bad_record(message: str) -> BadSample:
+    return BadSample("bad_record", message)
+
+
+def too_large() -> BadSample:
+    return BadSample(
+        "too_large",
+        f"the record is larger than {MAX_RECORD_BYTES >> 20} MiB; split it, or move its media "
+        "into files",
+    )
+
+
+def too_deep() -> BadSample:
+    return BadSample("too_large", f"the record is nested over {MAX_DEPTH} levels deep; flatten it")
+
+
+def not_unicode() -> BadSample:
+    return BadSample(
+        "bad_json", "the text holds half of a surrogate pair, such as a cut emoji; remove it"
+    )
+
+
+def decode_text(data: bytes) -> str:
+    try:
+        return data.decode()
+    except UnicodeDecodeError as error:
+        near = data[max(0, error.start - 20) : error.start + 20].decode(errors="replace")
+        raise BadSample(
+            "bad_encoding",
+            f"the text near {near!r} is not UTF-8, nor in the file's stated encoding; "
+            "name the right one, as in --encoding cp1252",
+        ) from None
+
 
 Fields = dict[str, Any]
 """A record's values by the names in `fields.py`. None of them is missing."""
@@ -36,20 +104,20 @@ def structured(value: Any) -> Any:
     if not isinstance(value, str) or value[:1] + value[-1:] not in ("[]", "{}"):
         return value
     try:
-        return decode(value)
+        return decode_json(value)
     except (ValueError, RecursionError):
         pass
     if len(value) > _LONGEST_LITERAL:
         return value
     try:
         with warnings.catch_warnings(action="ignore"):
-            return decode(msgspec.json.encode(ast.literal_eval(_with_commas(value))))
+            return decode_json(msgspec.json.encode(ast.literal_eval(_with_commas(value))))
     except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError, tokenize.TokenError):
         return value
 
 
 def _with_commas(text: str) -> str:
-    """NumPy prints lists without them, and Python would join the strings."""
+    """Add the commas that NumPy leaves out of lists. Python would join the strings instead."""
     words, ended = [], False
     for token in tokenize.generate_tokens(io.StringIO(text).readline):
         if word := token.string.strip():
@@ -74,35 +142,61 @@ def plain(value: Any, depth: int = 1) -> Any:
             return value
         case float():
             return value if math.isfinite(value) else None
-        case dict() | list() | tuple() if depth >= limits.MAX_DEPTH:
-            raise limits.too_deep()
+        case dict() | list() | tuple() if depth >= MAX_DEPTH:
+            raise too_deep()
         case dict():
             return {key: plain(item, depth + 1) for key, item in value.items()}
         case list() | tuple():
             return [plain(item, depth + 1) for item in value]
         case bytes():
             return f"{len(value):,} bytes"
-        case Member():
+        case TarMedia():
             return value.name
     return str(value)  # Parquet's dates, times and decimals.
 
 
 def text_of(value: Any, what: str) -> str:
     if isinstance(value, bytes):
-        return limits.decode_text(value)
+        return decode_text(value)
     if type(value) is int and abs(value) < 1e100:
         return str(value)  # Unlike a fraction, it has only one spelling.
     if not isinstance(value, str):
-        raise limits.bad_record(f"{what} must be text, not {limits.brief(value)}; put it in quotes")
+        raise bad_record(f"{what} must be text, not {brief(value)}; put it in quotes")
     return value
 
 
 def numbers(value: Any, count: int, what: str) -> list[float]:
     value = structured(value)
     if not (isinstance(value, list) and len(value) == count and all(map(is_number, value))):
-        raise limits.bad_record(f"{what}, not {limits.brief(value)}; correct it")
+        raise bad_record(f"{what}, not {brief(value)}; correct it")
     return [float(number) for number in value]
 
 
 def is_number(value: Any) -> bool:
     return isinstance(value, int | float) and abs(value) < 1e15
+
+
+KINDS = {
+    **dict.fromkeys(["mp4", "mkv", "webm", "avi", "mov", "m4v", "mpg", "mpeg", "flv"], "video"),
+    **dict.fromkeys(["ts", "ogv", "wmv", "3gp"], "video"),
+    **dict.fromkeys(["jpg", "jpeg", "png", "webp", "bmp", "tiff", "tif", "avif", "gif"], "image"),
+    **dict.fromkeys(["jp2", "ppm", "jfif"], "image"),
+    **dict.fromkeys(["wav", "flac", "mp3", "ogg", "opus", "m4a", "aac", "aiff", "sph"], "audio"),
+    **dict.fromkeys(["pt", "pth"], "tensor"),
+}
+"""Media kinds by suffix, in order of preference for a tar that holds one item in two formats."""
+
+
+def suffix_of(path: str) -> str:
+    """
+    >>> suffix_of("https://example.org/a.b/c.JPG?size=2.5"), suffix_of("a.b/c")
+    ('jpg', '')
+    """
+    if "://" in path:
+        path = path.partition("?")[0].partition("#")[0]
+    _, dot, suffix = path.rpartition("/")[2].rpartition(".")
+    return suffix.strip().lower() if dot else ""
+
+
+def kind_of(path: str) -> str | None:
+    return KINDS.get(suffix_of(path))

@@ -12,8 +12,8 @@ from mmprep.storage.files import (
     sizes_in,
     version_of,
 )
+from mmprep.storage.locations import absolute, is_remote, join, lies_under
 from mmprep.storage.locks import locked
-from mmprep.storage.names import absolute, is_remote, join, lies_under
 from mmprep.storage.reading import (
     content_digest,
     expect,

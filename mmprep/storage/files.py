@@ -1,4 +1,4 @@
-"""Looking at files and folders, and moving and removing them."""
+"""Listing, inspecting, moving and removing files and folders."""
 
 import errno
 import os
@@ -13,15 +13,15 @@ from typing import TypeVar
 
 from mmprep.errors import RunError
 from mmprep.storage import remote
-from mmprep.storage.names import is_remote, join
-from mmprep.storage.retry import patiently
+from mmprep.storage.locations import is_remote, join
+from mmprep.storage.retry import with_retries
 
 T = TypeVar("T")
 R = TypeVar("R")
 
 _THREADS = 16
 _FEW_ZIPS = 4
-# Faults of the path itself. Others (EIO, ESTALE) may pass.
+# Faults of the path itself. Others (EIO, ESTALE) may be transient.
 _NO_SUCH_PATH = {errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP, errno.EACCES}
 
 
@@ -36,7 +36,7 @@ def _status(path: str) -> os.stat_result | None:
         raise
 
 
-def _look(location: str) -> tuple[int, int]:
+def _kind_and_size(location: str) -> tuple[int, int]:
     """The kind of file, as in `stat`, and its size. Kind 0 means that there is none."""
     if is_remote(location):
         if (found := remote.info(location)) is None:
@@ -49,13 +49,13 @@ def _look(location: str) -> tuple[int, int]:
     try:
         status = _status(location)  # Most look-ups are this one, and should cost no more.
     except OSError:
-        status = patiently(lambda: _status(location), location)
+        status = with_retries(lambda: _status(location), location)
     return (stat.S_IFMT(status.st_mode), status.st_size) if status else (0, 0)
 
 
 def file_size(location: str) -> int | None:
     """The size of a regular file; None if there is no such file."""
-    kind, size = _look(location)
+    kind, size = _kind_and_size(location)
     return size if kind == stat.S_IFREG else None
 
 
@@ -64,16 +64,16 @@ def version_of(location: str) -> str:
     if is_remote(location):
         found = remote.info(location) or {}
         return str([found.get(key) for key in ("size", "ETag", "etag", "mtime")])
-    status = patiently(lambda: _status(location), location)
+    status = with_retries(lambda: _status(location), location)
     return f"{status.st_size} {status.st_mtime_ns}" if status else ""
 
 
 def exists(location: str) -> bool:
-    return bool(_look(location)[0])
+    return bool(_kind_and_size(location)[0])
 
 
 def is_folder(location: str) -> bool:
-    return _look(location)[0] == stat.S_IFDIR
+    return _kind_and_size(location)[0] == stat.S_IFDIR
 
 
 def names_in(folder: str) -> list[str]:
@@ -83,7 +83,7 @@ def names_in(folder: str) -> list[str]:
 
 
 def sizes_in(folder: str) -> dict[str, int]:
-    """By name, what object storage lists at a thousand files a request. Elsewhere, nothing."""
+    """File sizes by name on object storage, which lists a thousand a request. Elsewhere empty."""
     if not is_remote(folder) or folder.startswith("http"):
         return {}
     with suppress(FileNotFoundError):
@@ -111,7 +111,7 @@ def walk(root: str, seen: set[str] | None = None) -> Iterator[tuple[str, list[st
         with os.scandir(root) as entries:
             for entry in entries:
                 (inner if entry.is_dir() else files).append(entry.name)
-    inner, files = (sorted(name for name in own if name[:1] != ".") for own in (inner, files))
+    inner, files = (sorted(name for name in names if name[:1] != ".") for names in (inner, files))
     yield root, inner, files
     for name in inner:
         yield from walk(join(root, name), seen)

@@ -19,7 +19,7 @@ import msgspec
 from mmprep.errors import RunError, SettingsError
 from mmprep.storage import remote
 from mmprep.storage.files import each, make_folder, names_in, remove
-from mmprep.storage.names import is_remote, join
+from mmprep.storage.locations import is_remote, join
 from mmprep.storage.reading import read
 
 RENEW_SECONDS = 15
@@ -40,7 +40,7 @@ class _Lease(msgspec.Struct):
 
     def is_live(self) -> bool:
         if self.is_local():
-            return _birth(self.process) == self.born
+            return _start_time(self.process) == self.born
         return abs(time.time() - self.renewed) < LASTS_SECONDS
 
 
@@ -50,8 +50,8 @@ def _system() -> str:
     return ""
 
 
-def _birth(process: int) -> str:
-    """When it started, since numbers are reused. Empty if it has ended."""
+def _start_time(process: int) -> str:
+    """Tells processes apart, since their numbers are reused. Empty if the process has ended."""
     with suppress(OSError), open(f"/proc/{process}/stat") as file:
         state, *fields = file.read().rpartition(")")[2].split()
         return "" if state in "ZX" else fields[18]
@@ -81,8 +81,8 @@ def _live(location: str) -> _Lease | None:
     return None
 
 
-def _goes_on(location: str, lease: _Lease) -> bool:
-    """Of a run on another machine, only waiting tells: it renews its lease, or that ends."""
+def _is_running(location: str, lease: _Lease) -> bool:
+    """For a run on another machine, this waits until its lease is renewed or expires."""
     if not lease.is_local():
         logging.getLogger("mmprep").warning(
             "waiting to see whether a run on %s goes on", lease.host
@@ -98,24 +98,23 @@ def locked(leases: str, claim: str, clashes: Callable[[str], bool], what: str) -
 
     Each run writes its lease before it reads the others, so two cannot both go on.
     """
-    own = _Lease(claim, socket.gethostname(), _system(), os.getpid(), _birth(os.getpid()), 0)
+    lease = _Lease(claim, socket.gethostname(), _system(), os.getpid(), _start_time(os.getpid()), 0)
     location, done = join(leases, f"{uuid.uuid4().hex}.json"), threading.Event()
 
     def renew() -> None:
         while not done.wait(RENEW_SECONDS):
-            with suppress(
-                OSError, RunError, SettingsError
-            ):  # The run itself will meet the same failure.
-                _write(location, own)
+            # The run itself will meet the same failure.
+            with suppress(OSError, RunError, SettingsError):
+                _write(location, lease)
 
     renewer = threading.Thread(target=renew, daemon=True)
     try:
-        _write(location, own)
+        _write(location, lease)
         renewer.start()
         others = [join(leases, name) for name in names_in(leases) if name.endswith(".json")]
         others = [name for name in others if name != location]
         for name, other in zip(others, each(_live, others, leases), strict=True):
-            if other and clashes(other.claim) and _goes_on(name, other):
+            if other and clashes(other.claim) and _is_running(name, other):
                 raise RunError(
                     f"another run is writing {what} (process {other.process} on {other.host}); "
                     "wait for it to end"

@@ -1,36 +1,164 @@
-"""Reading files and ranges of them."""
+"""Reading local and remote files, whole or as byte ranges."""
 
 import errno
 import hashlib
+import io
 import os
 from contextlib import suppress
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
-from mmprep.errors import BadSample
+from mmprep.errors import BadSample, RunError
 from mmprep.storage import remote
 from mmprep.storage.files import file_size
-from mmprep.storage.names import is_remote
-from mmprep.storage.ranges import Local, Remote, cut_short, exactly, opened
-from mmprep.storage.retry import patiently
+from mmprep.storage.locations import is_remote
+from mmprep.storage.retry import with_retries
+
+_FIRST_WINDOW = 1 << 18
+_LAST_WINDOW = 1 << 24
+
+
+class _LocalFile:
+    def __init__(self, path: str) -> None:
+        self._path, self._descriptor = path, -1
+        with_retries(self._open, path)
+        self.size = os.fstat(self._descriptor).st_size
+
+    def _open(self) -> None:
+        if self._descriptor < 0:
+            self._descriptor = os.open(self._path, os.O_RDONLY)
+
+    def read(self, offset: int, size: int) -> bytes:
+        def attempt() -> bytes:
+            self._open()
+            try:
+                return os.pread(self._descriptor, size, offset)
+            except OSError:
+                self.close()  # A stale handle stays stale.
+                raise
+
+        return with_retries(attempt, self._path)
+
+    def close(self) -> None:
+        descriptor, self._descriptor = self._descriptor, -1
+        if descriptor >= 0:
+            os.close(descriptor)
+
+
+class _RemoteFile:
+    """Reads ahead, and further each time that reading goes on where it stopped."""
+
+    def __init__(self, url: str, size: int, end: int) -> None:
+        self._url, self.size, self._end = url, size, end
+        self._start, self._held, self._window = 0, b"", _FIRST_WINDOW
+
+    def read(self, offset: int, size: int) -> bytes:
+        if not 0 <= offset - self._start < len(self._held):
+            onward = self._held and 0 <= offset - self._start - len(self._held) < self._window
+            self._window = min(4 * self._window, _LAST_WINDOW) if onward else _FIRST_WINDOW
+            end = min(offset + max(size, self._window), self._end)
+            self._start, self._held = offset, _read_exactly(self._url, offset, end - offset)
+        return self._held[offset - self._start : offset - self._start + size]
+
+    def close(self) -> None:
+        self._held = b""
+
+
+class _OpenFile:
+    def __init__(self, file: BinaryIO) -> None:
+        self._file, self.close = file, file.close
+
+    def read(self, offset: int, size: int) -> bytes:
+        self._file.seek(offset)
+        return self._file.read(size)
+
+
+_Backend = _LocalFile | _RemoteFile | _OpenFile
+
+
+class _RangeFile(io.RawIOBase):
+    """A file, or a byte range of one, as a file object."""
+
+    def __init__(self, name: str, source: _Backend, offset: int, size: int) -> None:
+        self.name = name
+        self._source, self._offset, self._size, self._position = source, offset, size, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        position = offset + (0, self._position, self._size)[whence]
+        if not 0 <= position < 1 << 62:
+            raise OSError(errno.EINVAL, os.strerror(errno.EINVAL))
+        self._position = position
+        return position
+
+    def readall(self) -> bytes:
+        return b"".join(iter(lambda: self._take(self._size), b""))
+
+    def readinto(self, buffer: Any) -> int:
+        data = self._take(len(buffer))
+        buffer[: len(data)] = data
+        return len(data)
+
+    def _take(self, most: int) -> bytes:
+        if (size := min(most, self._size - self._position)) <= 0:
+            return b""
+        data = self._source.read(self._offset + self._position, size)
+        self._position += len(data)
+        return data
+
+    def close(self) -> None:
+        self._source.close()
+        super().close()
+
+
+def _buffered(name: str, source: _Backend, offset: int, size: int) -> BinaryIO:
+    return io.BufferedReader(_RangeFile(name, source, offset, size), 1 << 15)
+
+
+def _read_exactly(url: str, offset: int, size: int) -> bytes:
+    try:
+        data = remote.read(url, offset, offset + size) if size else b""
+    except FileNotFoundError:
+        raise RunError(f"{url} is gone; restore it or make it again") from None
+    if len(data) > size:
+        raise RunError(
+            f"the server of {url} gives no ranges of files; copy the files from it first"
+        )
+    if len(data) < size:
+        raise _cut_short(url)
+    return data
+
+
+def _cut_short(location: str) -> RunError:
+    return RunError(f"{location} is shorter than it was; restore it or make it again")
+
+
+def open_range(name: str, file: BinaryIO, offset: int, size: int) -> BinaryIO:
+    return _buffered(name, _OpenFile(file), offset, size)
+
 
 _END = 1 << 20
 
 
 def open_file(location: str) -> BinaryIO:
-    source: Local | Remote
+    source: _LocalFile | _RemoteFile
     if not is_remote(location):
-        source = Local(location)
+        source = _LocalFile(location)
     elif (size := file_size(location)) is None:
         raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), location)
     else:
-        source = Remote(location, size, size)
-    return opened(location, source, 0, source.size)
+        source = _RemoteFile(location, size, size)
+    return _buffered(location, source, 0, source.size)
 
 
 def media_range(
     location: str, whole: int, offset: int | None, size: int | None
 ) -> tuple[str, int, int]:
-    """Its name for messages, its start and its size."""
+    """A byte range's name for messages, its start and its size."""
     start, name = offset or 0, location if offset is None else f"{location}:{offset}"
     size = whole - start if size is None else size
     if size <= 0 or start + size > whole:
@@ -49,9 +177,9 @@ def open_media(location: str, offset: int | None = None, size: int | None = None
         )
     name, start, size = media_range(location, whole, offset, size)
     if is_remote(location):
-        return opened(name, Remote(location, whole, start + size), start, size)
+        return _buffered(name, _RemoteFile(location, whole, start + size), start, size)
     try:
-        return opened(name, Local(location), start, size)
+        return _buffered(name, _LocalFile(location), start, size)
     except PermissionError:
         raise BadSample("missing_media", f"{location} may not be read; allow reading it") from None
 
@@ -72,9 +200,9 @@ def read_into(location: str, offset: int, buffer: memoryview) -> None:
             return file.readinto(buffer)
 
     if is_remote(location):
-        buffer[:] = exactly(location, offset, len(buffer))
-    elif patiently(attempt, location) != len(buffer):
-        raise cut_short(location)
+        buffer[:] = _read_exactly(location, offset, len(buffer))
+    elif with_retries(attempt, location) != len(buffer):
+        raise _cut_short(location)
 
 
 def expect(location: str, offset: int, size: int) -> None:

@@ -6,7 +6,7 @@ from functools import cache
 from typing import Any, TypeVar
 
 from mmprep.errors import SettingsError
-from mmprep.storage.retry import patiently
+from mmprep.storage.retry import with_retries
 
 T = TypeVar("T")
 
@@ -27,7 +27,7 @@ def _system(scheme: str, process: int) -> Any:
 def call(url: str, action: Callable[[Any], T]) -> T:
     """`action` is given the URL's file system, and may be repeated."""
     system = _system(url.partition("://")[0], os.getpid())
-    return patiently(lambda: action(system), url, remote=True)
+    return with_retries(lambda: action(system), url, remote=True)
 
 
 def info(url: str) -> dict[str, Any] | None:
@@ -54,10 +54,10 @@ def entries(url: str) -> tuple[list[str], list[str]]:
         listed = call(url, lambda system: system.ls(url, detail=True))
     except (FileNotFoundError, NotADirectoryError):
         return [], []
-    own = url.partition("://")[2].strip("/")
+    folder = url.partition("://")[2].strip("/")
     names: tuple[set[str], set[str]] = set(), set()
     for entry in listed:
-        if (path := entry["name"].rstrip("/")).rpartition("://")[2].strip("/") != own:
+        if (path := entry["name"].rstrip("/")).rpartition("://")[2].strip("/") != folder:
             names[entry["type"] != "directory"].add(path.rpartition("/")[2])
     return sorted(names[0]), sorted(names[1])
 

@@ -1,4 +1,4 @@
-"""Storage fails in ways that pass. Such a failure is tried again, and is never a sample's fault."""
+"""Retrying transient failures. A failure of storage stops the run, and never rejects a sample."""
 
 import errno
 import time
@@ -11,7 +11,7 @@ T = TypeVar("T")
 
 PAUSES = (0.2, 1.0, 3.0, 10.0, 20.0)
 """Before each further try."""
-_MAY_PASS = {
+_TRANSIENT = {
     *(errno.EIO, errno.ESTALE, errno.EAGAIN, errno.EBUSY, errno.ETIMEDOUT, errno.ENOTCONN),
     *(errno.ECONNRESET, errno.ECONNABORTED, errno.EHOSTDOWN, errno.EHOSTUNREACH, errno.ENETDOWN),
 }
@@ -23,7 +23,7 @@ class StorageError(RunError):
     """Not an OSError, so that no decoder takes it for a damaged file."""
 
 
-class Watch:
+class StorageWatch:
     """What storage is doing in this process, for whoever judges samples."""
 
     def __init__(self) -> None:
@@ -38,34 +38,34 @@ class Watch:
             raise failure
 
 
-watch = Watch()
+watch = StorageWatch()
 
 
-def patiently(action: Callable[[], T], location: str, remote: bool = False) -> T:
+def with_retries(action: Callable[[], T], location: str, remote: bool = False) -> T:
     watch.waiting[0] = 1
     try:
         for pause in PAUSES:
             try:
                 return action()
             except Exception as error:  # Each remote file system has its own errors.
-                if not _may_pass(error, location, remote):
+                if not _is_transient(error, location, remote):
                     raise
             time.sleep(pause)
         try:
             return action()
         except Exception as error:
-            if not _may_pass(error, location, remote):
+            if not _is_transient(error, location, remote):
                 raise
             raise _failed(location, error, f"failed {len(PAUSES) + 1} times") from None
     finally:
         watch.waiting[0] = 0
 
 
-def _may_pass(error: Exception, location: str, remote: bool) -> bool:
+def _is_transient(error: Exception, location: str, remote: bool) -> bool:
     if isinstance(error, (*_ANSWERS, RunError, MemoryError)):
         return False
     if not remote:
-        return isinstance(error, OSError) and error.errno in _MAY_PASS
+        return isinstance(error, OSError) and error.errno in _TRANSIENT
     if (
         isinstance(error, PermissionError | NotImplementedError)
         or "Credentials" in type(error).__name__

@@ -9,9 +9,9 @@ from typing import Self
 from zlib_ng import zlib_ng
 
 from mmprep.storage.files import make_folder
-from mmprep.storage.names import is_remote
+from mmprep.storage.locations import is_remote
 from mmprep.storage.reading import open_file, read_range
-from mmprep.storage.retry import patiently
+from mmprep.storage.retry import with_retries
 
 Bytes = bytes | bytearray | memoryview
 
@@ -91,7 +91,7 @@ class Writer:
                 return os.copy_file_range(file.fileno(), self._file.fileno(), size, offset)
 
         try:
-            return patiently(attempt, source) if hasattr(os, "copy_file_range") else 0
+            return with_retries(attempt, source) if hasattr(os, "copy_file_range") else 0
         except OSError as error:
             if error.errno not in _NO_KERNEL_COPY:
                 raise

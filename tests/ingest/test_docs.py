@@ -7,7 +7,7 @@ import pytest
 from typer.testing import CliRunner
 
 from mmprep.cli.app import app
-from mmprep.ingest.dialects.table import DIALECTS
+from mmprep.ingest.dialects.detect import DIALECTS
 from mmprep.ingest.fields import SPELLINGS, TAR_KEY
 from tests.support.pipeline import ROOT
 from tests.support.samples import EXAMPLES, MEDIA, PAGE, outline, printed

@@ -7,7 +7,7 @@ import pytest
 
 from mmprep import storage
 from mmprep.errors import RunError, SettingsError
-from mmprep.ingest.containers import stream
+from mmprep.ingest.readers import stream
 from mmprep.ingest.stage import IngestStage
 from mmprep.jobs.folder import OutputFolder
 from mmprep.pack.stage import PackStage

@@ -62,8 +62,8 @@ def assert_same_batches(folder, reference, workers=0):
     ours, theirs = PackedDataset(folder), PackedDataset(reference)
     loaded = list(DataLoader(ours, batch_size=None, num_workers=workers))
     assert len(loaded) == len(theirs) > 2
-    for own, other in zip(loaded, theirs, strict=True):
-        torch.testing.assert_close(Collator(ours)(own), Collator(theirs)(other), atol=0, rtol=0)
+    for row, other in zip(loaded, theirs, strict=True):
+        torch.testing.assert_close(Collator(ours)(row), Collator(theirs)(other), atol=0, rtol=0)
 
 
 def test_all_stages_and_the_loader_when_connections_drop(s3, local, standin):

@@ -32,7 +32,7 @@ def misbehave(how, folder):
         (Path(folder) / "killed").touch()
         os.kill(os.getpid(), signal.SIGKILL)
     elif how == "slow storage":
-        storage.retry.patiently(lambda: time.sleep(1.5), "a file")
+        storage.retry.with_retries(lambda: time.sleep(1.5), "a file")
     elif how == "bug":
         raise ZeroDivisionError("our bug")
 

@@ -8,8 +8,8 @@ from pathlib import Path
 import msgspec
 
 from mmprep.format.manifest import read_any_manifest
-from mmprep.ingest.dialects.reader import RecordReader
-from mmprep.ingest.references import Reading
+from mmprep.ingest.dialects.builder import SampleBuilder
+from mmprep.ingest.dialects.context import ParseContext
 from mmprep.ingest.settings import IngestSettings
 from mmprep.inspect.jsonl import records
 from mmprep.sample import Sample
@@ -32,13 +32,13 @@ def llava(*values, **fields):
 def read(record, notes=None, **settings):
     """One record's sample, with its media paths as they are written."""
     settings = IngestSettings(**settings)
-    sample, reading = (
+    sample, context = (
         Sample("", "file", 1, []),
-        Reading(settings.placeholders, settings.box_units, settings.box_layout),
+        ParseContext(settings.placeholders, settings.box_units, settings.box_layout),
     )
-    RecordReader(settings).read(record, sample, reading, None)
+    SampleBuilder(settings).read(record, sample, context, None)
     if notes is not None:
-        notes.update(reading.notes)
+        notes.update(context.notes)
     return sample
 
 

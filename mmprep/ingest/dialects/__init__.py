@@ -1,1 +1,1 @@
-"""Records become samples. A dialect is a function and an entry in `table.py`."""
+"""Records become samples. A dialect is a function and an entry in `detect.py`."""

@@ -4,14 +4,18 @@ import re
 from itertools import zip_longest
 from typing import Any
 
+from mmprep.ingest.dialects.context import ParseContext
 from mmprep.ingest.dialects.grounding import box, points
-from mmprep.ingest.dialects.listed import Listed, apply_clip, box_of, listed_media, points_of
-from mmprep.ingest.dialects.placeholders import fill
-from mmprep.ingest.dialects.tools import read_tools
-from mmprep.ingest.dialects.turns import read_turns
-from mmprep.ingest.limits import bad_record, brief
-from mmprep.ingest.references import Reading
-from mmprep.ingest.values import Fields, is_turns, structured, text_of
+from mmprep.ingest.dialects.media import (
+    ListedMedia,
+    apply_clip,
+    box_of,
+    fill_slots,
+    listed_media,
+    points_of,
+)
+from mmprep.ingest.dialects.turns import read_tools, read_turns
+from mmprep.ingest.values import Fields, bad_record, brief, is_turns, structured, text_of
 from mmprep.sample import Image, Media, Sample, Text, Turn, Video
 
 _EXCHANGES = (
@@ -24,28 +28,28 @@ _EXCHANGES = (
 _TAG = re.compile(r"<\w+>|\s+")
 
 
-def read_messages(fields: Fields, sample: Sample, reading: Reading) -> None:
+def read_messages(fields: Fields, sample: Sample, context: ParseContext) -> None:
     turns = fields["messages"]
     first = turns[0] if type(turns) is list else None
     if type(first) is not dict or not ("from" in first or "role" in first):
-        turns = _turn_list(turns, reading)
-    _converse(turns, fields, sample, reading)
+        turns = _turn_list(turns, context)
+    _read_conversation(turns, fields, sample, context)
     messages = sample.messages
     if messages[0].role != "user" and any(key.lower() == "from" for key in turns[0]):
         # ShareGPT was cut into records at arbitrary turns, and its readers drop such leftovers.
         start = next((i for i, turn in enumerate(messages) if turn.role == "user"), 0)
         if any(turn.role == "assistant" for turn in messages[:start]):
             messages[:start] = [turn for turn in messages[:start] if turn.role != "assistant"]
-            reading.notes.add("answer before the first prompt, dropped")
+            context.notes.add("answer before the first prompt, dropped")
 
 
-def read_alpaca(fields: Fields, sample: Sample, reading: Reading) -> None:
+def read_alpaca(fields: Fields, sample: Sample, context: ParseContext) -> None:
     answer = _turns_or_text(fields["output"], "assistant")
-    _converse([*_prompt(fields), *answer], fields, sample, reading)
+    _read_conversation([*_prompt(fields), *answer], fields, sample, context)
 
 
-def read_preference(fields: Fields, sample: Sample, reading: Reading) -> None:
-    prompt = _turn_list(fields["messages"], reading) if "messages" in fields else []
+def read_preference(fields: Fields, sample: Sample, context: ParseContext) -> None:
+    prompt = _turn_list(fields["messages"], context) if "messages" in fields else []
     if not prompt and fields.keys() & {"instruction", "input"}:
         prompt = _prompt(fields)
     role = "assistant" if prompt else "document"
@@ -54,14 +58,14 @@ def read_preference(fields: Fields, sample: Sample, reading: Reading) -> None:
     shared = 0
     while shared + 1 < min(len(chosen), len(rejected)) and chosen[shared] == rejected[shared]:
         shared += 1
-    if not prompt or _gist(prompt[0]) in filter(None, map(_gist, chosen[:shared])):
+    if not prompt or _bare_text(prompt[0]) in filter(None, map(_bare_text, chosen[:shared])):
         prompt, chosen, rejected = chosen[:shared], chosen[shared:], rejected[shared:]
-    elif len(prompt) > 1 and prompt[-1] == _said("assistant", fields["chosen"]):
+    elif len(prompt) > 1 and prompt[-1] == _turn("assistant", fields["chosen"]):
         prompt = prompt[:-1]
     elif shared and "messages" not in fields:
         prompt, chosen, rejected = chosen[:shared], chosen[shared:], rejected[shared:]
-        reading.notes.add("prompt beside two whole conversations, unused")
-    _converse([*prompt, *chosen, *rejected], fields, sample, reading)
+        context.notes.add("prompt beside two whole conversations, unused")
+    _read_conversation([*prompt, *chosen, *rejected], fields, sample, context)
     turns, fork = sample.messages, -len(chosen) - len(rejected)
     sample.messages = turns[:fork]
     sample.chosen, sample.rejected = turns[fork : -len(rejected)], turns[-len(rejected) :]
@@ -69,19 +73,19 @@ def read_preference(fields: Fields, sample: Sample, reading: Reading) -> None:
         sample.rejected[0].content[:0] = [p for p in turns[fork].content if isinstance(p, Media)]
 
 
-def _gist(turn: Any) -> str:
-    """Its words, whatever its form."""
+def _bare_text(turn: Any) -> str:
+    """A turn's text without tags or spaces, whatever the turn's form."""
     content = turn.get("content") or turn.get("value") if isinstance(turn, dict) else turn
     parts = content if isinstance(content, list) else [content]
     texts = (part.get("text") if isinstance(part, dict) else part for part in parts)
     return _TAG.sub("", "".join(text for text in texts if isinstance(text, str)))
 
 
-def _said(role: str, content: Any) -> dict[str, Any]:
+def _turn(role: str, content: Any) -> dict[str, Any]:
     return {"role": role, "content": content}
 
 
-def _turn_list(value: Any, reading: Reading) -> list[Any]:
+def _turn_list(value: Any, context: ParseContext) -> list[Any]:
     turns = structured(value)
     if isinstance(turns, dict) and all(isinstance(column, list) for column in turns.values()):
         # Older versions of `datasets` save a list of objects as an object of lists.
@@ -91,22 +95,22 @@ def _turn_list(value: Any, reading: Reading) -> list[Any]:
             f"the conversation must be a list of turns, each with a role and its content, "
             f"not {brief(value)}"
         )
-    return [turn for item in turns for turn in _exchange(item, reading)]
+    return [turn for item in turns for turn in _exchange(item, context)]
 
 
-def _exchange(item: Any, reading: Reading) -> list[Any]:
+def _exchange(item: Any, context: ParseContext) -> list[Any]:
     for keys in _EXCHANGES if isinstance(item, dict) and not is_turns(item) else ():
         if item.keys() >= set(keys):
-            reading.note_unused("turn", item, ("system", *keys))
-            system = [_said("system", item["system"])] if item.get("system") else []
-            return [*system, _said("user", item[keys[0]]), _said("assistant", item[keys[1]])]
+            context.note_unused("turn", item, ("system", *keys))
+            system = [_turn("system", item["system"])] if item.get("system") else []
+            return [*system, _turn("user", item[keys[0]]), _turn("assistant", item[keys[1]])]
     return [item]
 
 
 def _turns_or_text(value: Any, role: str) -> list[Any]:
     if is_turns(value):
         return value if isinstance(value, list) else [value]
-    return [_said(role, text_of(value, "a prompt or an answer"))]
+    return [_turn(role, text_of(value, "a prompt or an answer"))]
 
 
 def _prompt(fields: Fields) -> list[Any]:
@@ -116,12 +120,12 @@ def _prompt(fields: Fields) -> list[Any]:
         if isinstance(exchange, dict):
             turns.append(exchange)
         elif isinstance(exchange, list) and len(exchange) == 2:
-            turns += [_said("user", exchange[0]), _said("assistant", exchange[1])]
+            turns += [_turn("user", exchange[0]), _turn("assistant", exchange[1])]
         else:
             raise bad_record(f"'history' must list [prompt, answer] pairs, not {brief(exchange)}")
     if "input" not in fields and "instruction" in fields:
         return turns + _turns_or_text(fields["instruction"], "user")
-    return [*turns, _said("user", question_of(fields))]
+    return [*turns, _turn("user", question_of(fields))]
 
 
 def question_of(fields: Fields) -> str:
@@ -129,16 +133,20 @@ def question_of(fields: Fields) -> str:
     return "\n".join(filter(None, texts))
 
 
-def _converse(turns: list[Any], fields: Fields, sample: Sample, reading: Reading) -> None:
-    listed = listed_media(fields, reading)
-    sample.messages = read_turns(turns, listed, reading)
-    complete(listed, fields, sample, reading)
+def _read_conversation(
+    turns: list[Any], fields: Fields, sample: Sample, context: ParseContext
+) -> None:
+    listed = listed_media(fields, context)
+    sample.messages = read_turns(turns, listed, context)
+    add_record_fields(listed, fields, sample, context)
 
 
-def complete(listed: Listed, fields: Fields, sample: Sample, reading: Reading) -> None:
+def add_record_fields(
+    listed: ListedMedia, fields: Fields, sample: Sample, context: ParseContext
+) -> None:
     """Add to the sample's turns what the record holds beside them."""
     messages = sample.messages
-    fill(messages, listed)
+    fill_slots(messages, listed)
     if _RARE.isdisjoint(fields):
         return
     if system := text_of(fields.get("system", ""), "'system'"):
@@ -153,9 +161,9 @@ def complete(listed: Listed, fields: Fields, sample: Sample, reading: Reading) -
             shown = [t for t in messages if any(isinstance(p, Image | Video) for p in t.content)]
             if not shown:
                 raise bad_record(f"there is a {key!r} but no image; add one, or --column {key}=")
-            declared = reading.box_units or reading.box_layout
+            declared = context.box_units or context.box_layout
             shown[0].content.append(
-                checked(fields[key], reading) if declared else bare(fields[key])
+                checked(fields[key], context) if declared else bare(fields[key])
             )
 
 

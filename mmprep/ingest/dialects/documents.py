@@ -4,11 +4,16 @@ from itertools import groupby
 from typing import Any
 
 from mmprep.ingest.dialects.chats import read_messages
-from mmprep.ingest.dialects.listed import apply_clip, by_suffix, items_of, listed_media
-from mmprep.ingest.dialects.placeholders import fill, split
-from mmprep.ingest.limits import bad_record, brief
-from mmprep.ingest.references import Reading
-from mmprep.ingest.values import Fields, numbers, structured, text_of
+from mmprep.ingest.dialects.context import ParseContext
+from mmprep.ingest.dialects.media import (
+    apply_clip,
+    by_suffix,
+    fill_slots,
+    items_of,
+    listed_media,
+    split_placeholders,
+)
+from mmprep.ingest.values import Fields, bad_record, brief, numbers, structured, text_of
 from mmprep.sample import AnyMedia, Image, Part, Purpose, Sample, Text, Turn
 
 _CONDITIONS: dict[str, tuple[Purpose, str]] = {
@@ -18,9 +23,9 @@ _CONDITIONS: dict[str, tuple[Purpose, str]] = {
 }
 
 
-def read_caption(fields: Fields, sample: Sample, reading: Reading) -> None:
+def read_caption(fields: Fields, sample: Sample, context: ParseContext) -> None:
     """Media, then its caption. Either may be absent."""
-    listed = listed_media(fields, reading)
+    listed = listed_media(fields, context)
     captions = _captions(fields.get("caption", fields.get("name", [])))
     if 1 < len(captions) == sum(map(len, listed.values())):
         raise bad_record(
@@ -31,17 +36,17 @@ def read_caption(fields: Fields, sample: Sample, reading: Reading) -> None:
     turn = Turn("document", [*text])
     # A caption that mentions <image> is only text. A page with a list of media places them by it.
     if len(captions) == 1 and listed and (_LISTS & fields.keys() or captions[0].startswith(_OPENS)):
-        turn.content = split(captions[0], listed, reading)
-    fill([turn], listed)
+        turn.content = split_placeholders(captions[0], listed, context)
+    fill_slots([turn], listed)
     after = max((i + 1 for i, part in enumerate(turn.content) if type(part) is not Text), default=0)
-    turn.content[after:after] = _conditions(fields, reading)
+    turn.content[after:after] = _conditions(fields, context)
     if not turn.content:
         raise bad_record("the record has neither text nor media; fill it in or remove it")
     if not captions:
-        reading.notes.add("media without any text")
+        context.notes.add("media without any text")
     sample.messages = [turn]
     if other := fields.get("file_rejected"):
-        worse = Turn("document", [by_suffix(other, reading, "video"), *text])
+        worse = Turn("document", [by_suffix(other, context, "video"), *text])
         sample.messages, sample.chosen, sample.rejected = [], [turn], [worse]
     if "clip" in fields:
         apply_clip(fields["clip"], list(sample.media()))
@@ -66,18 +71,18 @@ def _captions(value: Any) -> list[str]:
     return [text for text in texts if text]
 
 
-def _conditions(fields: Fields, reading: Reading) -> list[AnyMedia]:
+def _conditions(fields: Fields, context: ParseContext) -> list[AnyMedia]:
     media = []
     for key, (purpose, default) in _CONDITIONS.items():
         items = items_of(fields.get(key, ""))
         # For the source and the mask, a list is of frames.
         for item in [items] if len(items) > 1 and default == "video" else items:
-            media.append(by_suffix(item, reading, default))
+            media.append(by_suffix(item, context, default))
             media[-1].purpose = purpose
     return media
 
 
-def read_mmc4(fields: Fields, sample: Sample, reading: Reading) -> None:
+def read_mmc4(fields: Fields, sample: Sample, context: ParseContext) -> None:
     """Each image goes before the sentence that it is matched to."""
     sentences, infos = structured(fields["text_list"]), structured(fields.get("image_info", []))
     if not (isinstance(sentences, list) and sentences and isinstance(infos, list)):
@@ -90,12 +95,12 @@ def read_mmc4(fields: Fields, sample: Sample, reading: Reading) -> None:
                 f"an image's 'matched_text_index' must be from 0 to {len(sentences) - 1}, "
                 f"not {brief(index)}; correct it"
             )
-        reading.note_unused("image", info, _MMC4_KEYS)
+        context.note_unused("image", info, _MMC4_KEYS)
         embedded, url = info.get("image_base64"), info.get("raw_url")
         value = {"bytes": embedded} if embedded else info.get("image_name") or url
-        before.setdefault(index, []).append(reading.media(Image, value))
+        before.setdefault(index, []).append(context.media(Image, value))
         if isinstance(url, str):
-            reading.references[-1].url = url
+            context.references[-1].url = url
     pieces = [
         piece
         for index, sentence in enumerate(sentences)
@@ -104,17 +109,17 @@ def read_mmc4(fields: Fields, sample: Sample, reading: Reading) -> None:
     sample.messages = [_page(pieces, " ")]
 
 
-def read_interleaved(fields: Fields, sample: Sample, reading: Reading) -> None:
+def read_interleaved(fields: Fields, sample: Sample, context: ParseContext) -> None:
     """OBELICS: two lists of one length, in which each place has a text or an image."""
     texts, images = structured(fields["texts"]), structured(fields.get("images", []))
     if isinstance(texts, list) and texts and all(isinstance(text, dict) for text in texts):
-        read_messages({"messages": texts, "images": images}, sample, reading)  # The Cauldron.
+        read_messages({"messages": texts, "images": images}, sample, context)  # The Cauldron.
         return
     if not (isinstance(texts, list) and isinstance(images, list) and len(texts) == len(images)):
         raise bad_record("'texts' and 'images' must be lists of one length, with nulls in the gaps")
     pieces: list[Image | str] = []
     for text, image in zip(texts, images, strict=True):
-        pieces += [reading.media(Image, image)] if image else []
+        pieces += [context.media(Image, image)] if image else []
         pieces += [text_of(text, "an entry of 'texts'")] if text else []
     if not pieces:
         raise bad_record("'texts' and 'images' are empty; fill them in or remove the record")
@@ -125,11 +130,11 @@ def _page(pieces: list[Image | str], joint: str) -> Turn:
     """The text after an image is a part of its own, which `--targets after-media` trains on."""
     parts: list[Part] = []
     for is_text, run in groupby(pieces, lambda piece: isinstance(piece, str)):
-        own = list(run)
+        items = list(run)
         if not is_text:
-            parts += [piece for piece in own if not isinstance(piece, str)]
-        elif parts and len(own) > 1:
-            parts += [Text(str(own[0])), Text("".join(f"{joint}{text}" for text in own[1:]))]
+            parts += [piece for piece in items if not isinstance(piece, str)]
+        elif parts and len(items) > 1:
+            parts += [Text(str(items[0])), Text("".join(f"{joint}{text}" for text in items[1:]))]
         else:
-            parts.append(Text(joint.join(map(str, own))))
+            parts.append(Text(joint.join(map(str, items))))
     return Turn("document", parts)

@@ -1,4 +1,4 @@
-"""Boxes and points whose units are declared: typed parts, and ms-swift's `objects`."""
+"""Boxes and points: a record's `box` and `point`, typed parts, and ms-swift's `objects`."""
 
 import json
 import re
@@ -6,11 +6,10 @@ from collections.abc import Iterator, Sequence
 from typing import Any, get_args
 
 from mmprep.errors import BadSample
-from mmprep.ingest.dialects.listed import points_of
-from mmprep.ingest.limits import bad_record, brief
-from mmprep.ingest.references import Reading
+from mmprep.ingest.dialects.context import ParseContext
+from mmprep.ingest.dialects.media import points_of
 from mmprep.ingest.settings import BoxLayout
-from mmprep.ingest.values import numbers, structured, text_of
+from mmprep.ingest.values import bad_record, brief, numbers, structured, text_of
 from mmprep.sample import Box, Image, Part, Points, Sample, Text, Units, Video
 
 PART_TYPES = {"box": "box", "bbox": "box", "point": "points", "points": "points"}
@@ -22,26 +21,26 @@ _JSON_VALUE = re.compile(r'"\s*:\s*"\Z')
 _SWIFT_UNITS = {"real": "pixels", "norm1": "0-1", "norm1000": "0-1000"}
 
 
-def read_mark(name: str, fields: dict[str, Any], reading: Reading) -> Box | Points:
+def read_grounding_part(name: str, fields: dict[str, Any], context: ParseContext) -> Box | Points:
     """A typed part. Removes from `fields` those that it reads."""
     kind = PART_TYPES[name]
-    keys = (name, *(key for key, own in PART_TYPES.items() if own == kind))
+    keys = (name, *(key for key, part_kind in PART_TYPES.items() if part_kind == kind))
     value = next((fields.pop(key) for key in keys if key in fields), None)
     of, units, label = fields.pop("of", 0), fields.pop("units", None), fields.pop("label", None)
     if kind == "box":
-        return box(value, reading, label, of, units, fields.pop("layout", None))
-    return points(value, reading, label, of, units)
+        return box(value, context, label, of, units, fields.pop("layout", None))
+    return points(value, context, label, of, units)
 
 
 def box(
     value: Any,
-    reading: Reading,
+    context: ParseContext,
     label: Any = None,
     of: Any = 0,
     units: Any = None,
     layout: Any = None,
 ) -> Box:
-    layout = _one_of(layout or reading.box_layout or "xyxy", BoxLayout, "layout")
+    layout = _one_of(layout or context.box_layout or "xyxy", BoxLayout, "layout")
     x, y, right, bottom = given = numbers(value, 4, _LAYOUTS[layout])
     if layout == "cxcywh":
         x, y = round(x - right / 2, 12), round(y - bottom / 2, 12)
@@ -51,7 +50,7 @@ def box(
         fix = "declare --box-layout xywh if those are" if layout == "xyxy" else "give a positive"
         raise bad_record(f"the box {given} is inside out; {fix} width and height")
     corners = x, y, right, bottom
-    return Box(corners, _picture(of), _units(corners, units, reading), _label(label))
+    return Box(corners, _picture(of), _units(corners, units, context), _label(label))
 
 
 _LAYOUTS = {
@@ -62,7 +61,7 @@ _LAYOUTS = {
 
 
 def points(
-    value: Any, reading: Reading, label: Any = None, of: Any = 0, units: Any = None
+    value: Any, context: ParseContext, label: Any = None, of: Any = 0, units: Any = None
 ) -> Points:
     value = structured(value)
     rows = value if isinstance(value, list) else [value]
@@ -72,7 +71,7 @@ def points(
     if any(flag not in (0, 1) for *_, flag in found):
         raise bad_record(f"a point must be [x, y], or [x, y, 0 or 1], not in {brief(value)}")
     coordinates = [number for x, y, _ in found for number in (x, y)]
-    return Points(found, _picture(of), _units(coordinates, units, reading), _label(label))
+    return Points(found, _picture(of), _units(coordinates, units, context), _label(label))
 
 
 def _one_of(value: Any, kind: Any, what: str) -> Any:
@@ -91,9 +90,9 @@ def _label(label: Any) -> str | None:
     return None if label is None else text_of(label, "a label") or None
 
 
-def _units(coordinates: Sequence[float], declared: Any, reading: Reading) -> Units:
-    """That pixels lie within the picture is known only once it is decoded."""
-    units: Units = _one_of(declared or reading.box_units or "pixels", Units, "units")
+def _units(coordinates: Sequence[float], declared: Any, context: ParseContext) -> Units:
+    """The units, if the coordinates fit them. Pixels can be bounded only after decoding."""
+    units: Units = _one_of(declared or context.box_units or "pixels", Units, "units")
     low, high = min(coordinates), max(coordinates)
     full = _FULL.get(units)
     if (low < -_SLACK * full or high > (1 + _SLACK) * full) if full else low < -1:
@@ -105,7 +104,7 @@ def _units(coordinates: Sequence[float], declared: Any, reading: Reading) -> Uni
     raise bad_record(f"the coordinates {brief(list(coordinates))} {problem}")
 
 
-def place_objects(objects: Any, sample: Sample, reading: Reading) -> bool:
+def place_objects(objects: Any, sample: Sample, context: ParseContext) -> bool:
     """ms-swift's tags take the `ref` and `bbox` lists in order. Says whether there are any."""
     turns = [*sample.messages, *(sample.chosen or ()), *(sample.rejected or ())]
     parts = [part for turn in turns for part in turn.content]
@@ -119,14 +118,14 @@ def place_objects(objects: Any, sample: Sample, reading: Reading) -> bool:
     ]
     match lists:
         case [list(refs), list(boxes), list(images)]:
-            reading.note_unused("objects", objects, ("ref", "bbox", "image_id", "bbox_type"))
+            context.note_unused("objects", objects, ("ref", "bbox", "image_id", "bbox_type"))
         case _:
             raise bad_record(f"'objects' must hold the lists ref and bbox, not {brief(objects)}")
-    for tag, own in (("<ref-object>", refs), ("<bbox>", boxes)):
-        if tags.count(tag) != len(own):
+    for tag, entries in (("<ref-object>", refs), ("<bbox>", boxes)):
+        if tags.count(tag) != len(entries):
             raise BadSample(
                 "placeholder_mismatch",
-                f"the turns have {tags.count(tag)} {tag} but 'objects' lists {len(own)}; make "
+                f"the turns have {tags.count(tag)} {tag} but 'objects' lists {len(entries)}; make "
                 "them agree",
             )
     kind = objects.get("bbox_type")
@@ -140,9 +139,9 @@ def place_objects(objects: Any, sample: Sample, reading: Reading) -> bool:
             if (image := _picture(images[number] if number < len(images) else 0)) >= len(stills):
                 raise bad_record(f"a box is in image {image}, of {len(stills)}; count them from 0")
             if isinstance(value, list) and len(value) == 2:
-                yield points(value, reading, None, stills[image], units)
+                yield points(value, context, None, stills[image], units)
             else:
-                yield box(value, reading, None, stills[image], units, "xyxy")
+                yield box(value, context, None, stills[image], units, "xyxy")
 
     names, found = (text_of(ref, "a 'ref'") for ref in refs), marks()
     for turn in turns:

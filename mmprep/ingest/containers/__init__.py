@@ -1,1 +1,0 @@
-"""Annotation files as numbered records, in chunks that can be read independently."""

@@ -1,0 +1,1 @@
+"""Leaving records out or changing them: --where, --dedup and --recaption."""

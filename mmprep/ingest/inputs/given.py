@@ -1,0 +1,161 @@
+"""Turning the caller's paths, Hub datasets or Python records into files that workers can read."""
+
+import os
+import shutil
+import tempfile
+import weakref
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import chain, groupby, islice
+from typing import IO, Any
+
+from mmprep import storage
+from mmprep.errors import BadSample, SettingsError
+from mmprep.ingest.inputs import hub
+from mmprep.ingest.inputs.files import expand, is_output, is_pipe, open_pipe
+from mmprep.ingest.inputs.indexes import FileLocation
+from mmprep.ingest.inputs.objects import rows_in, storable
+from mmprep.ingest.inputs.splits import (
+    CARD,
+    choose_splits,
+    configs_in,
+    data_files,
+    held_out_among,
+    is_saved,
+)
+from mmprep.ingest.readers.spooled import write_records
+from mmprep.ingest.settings import IngestSettings
+from mmprep.settings import Inapplicable
+
+Given = str | os.PathLike[str] | Iterable[Any]
+"""A file, folder, glob or Hub dataset, several of those, or the records themselves."""
+RECORDS = "<records>"
+"""The source of records that came from Python."""
+
+
+@dataclass
+class InputFiles:
+    """The files to read. Temporary copies of pipes and records are removed with this object."""
+
+    files: dict[str, FileLocation]
+    """By the name that records' origins give."""
+    notes: dict[str, int]
+
+    @classmethod
+    def of(cls, given: Given, settings: IngestSettings) -> "InputFiles":
+        inputs = cls({}, {})
+        splits = settings.split
+        if isinstance(given, Mapping):
+            if any(isinstance(value, str | Mapping) for value in given.values()) or not given:
+                raise SettingsError("give a list of records, or a DatasetDict, not one record")
+            chosen = choose_splits([str(key) for key in given], splits, "the dataset")
+            given, splits = chain.from_iterable([rows_in(given[split]) for split in chosen]), ()
+        rows = iter([given]) if isinstance(given, str | os.PathLike) else rows_in(given)
+        first = list(islice(rows, 1))
+        if first and isinstance(first[0], str | os.PathLike):
+            inputs._add_named([os.fspath(name) for name in chain(first, rows)], settings)
+            return inputs
+        settings.replace(split=splits).refuse(inapplicable_to([]))
+        # An iterable may have no end, so what lies beyond the limit is not even counted.
+        most = None if settings.fraction else settings.limit
+        with inputs._copy(RECORDS, storage.absolute(""), settings) as file:
+            write_records(map(storable, islice(chain(first, rows), most)), file)
+        return inputs
+
+    @contextmanager
+    def _copy(self, name: str, folder: str, settings: IngestSettings) -> Iterator[IO[bytes]]:
+        with tempfile.NamedTemporaryFile(prefix="mmprep-", delete=False) as file:
+            weakref.finalize(self, storage.remove, file.name)
+            self.files[name] = FileLocation(file.name, folder, settings.media_root or (folder,))
+            yield file
+
+    def _add_named(self, names: Sequence[str], settings: IngestSettings) -> None:
+        if settings.revision or settings.subset or settings.split:
+            settings.refuse(inapplicable_to(names))
+        for on_hub, group in groupby(names, hub.is_dataset):
+            if on_hub:
+                for name in group:
+                    self._add_dataset(hub.HubSnapshot.of(name, settings.revision), settings)
+            else:
+                self._add_files(list(group), settings)
+
+    def _note(self, what: str, files: Sequence[str]) -> None:
+        if files:
+            self.notes[f"file(s) {what}, such as {files[0]}"] = len(files)
+
+    def _add_files(self, names: Sequence[str], settings: IngestSettings) -> None:
+        selected = [_selected(name, settings) for name in names]
+        files, left_out = expand(
+            [file for chosen, _ in selected for file in chosen], settings.split
+        )
+        self._note("not read", [file for _, unread in selected for file in unread] + left_out)
+        if not (settings.subset or settings.split):
+            self._note("named as validation or test data, yet read too", held_out_among(files))
+        for name in files:
+            if is_pipe(name):
+                with self._copy(name, storage.absolute(""), settings) as file:
+                    shutil.copyfileobj(open_pipe(name), file)
+            elif storage.in_zip(name):
+                with (
+                    self._copy(name, os.path.dirname(name), settings) as file,
+                    _member(name) as member,
+                ):
+                    shutil.copyfileobj(member, file)
+            else:
+                folder = os.path.dirname(name)
+                self.files[name] = FileLocation(name, folder, settings.media_root or (folder,))
+
+    def _add_dataset(self, snapshot: hub.HubSnapshot, settings: IngestSettings) -> None:
+        files: Sequence[str]
+        files, unread = snapshot.annotations(settings)
+        self._note(f"of {snapshot.repository} not read", unread)
+        if settings.limit and not settings.fraction:
+            listed, files = len(files), snapshot.first_files(files, settings.limit)
+            if listed > len(files):
+                note = f"file(s) of {snapshot.repository} beyond --limit, not fetched or counted"
+                self.notes[note] = listed - len(files)
+        roots = tuple(map(snapshot.media_root, settings.media_root))
+        if not roots:
+            snapshot.fetch_media_beside(files)
+        for file, path in zip(files, snapshot.fetch(files), strict=True):
+            folder, top = os.path.dirname(path), os.path.normpath(path.removesuffix(file))
+            file_roots = roots or tuple(dict.fromkeys((folder, top)))
+            self.files[snapshot.url(file)] = FileLocation(path, folder, file_roots)
+
+
+def _member(name: str) -> IO[bytes]:
+    try:
+        return storage.open_media(name)
+    except BadSample as error:
+        raise SettingsError(error.message) from None
+
+
+def _selected(name: str, settings: IngestSettings) -> tuple[list[str], list[str]]:
+    """With --subset or --split, a folder is a copy of a repository, and gives its `data_files`."""
+    root = storage.absolute(name)
+    if not ((settings.subset or settings.split) and storage.is_folder(root)):
+        return [name], []
+    if is_saved(storage.names_in(root)):
+        return [name], []
+    files = list[str]()
+    for folder, inner, names in storage.walk(root):
+        if is_output(folder):
+            inner.clear()
+        else:
+            files += (storage.join(folder, n).removeprefix(storage.join(root, "")) for n in names)
+    configs = configs_in(storage.read(storage.join(root, CARD)), name) if CARD in files else {}
+    chosen, unread = data_files(name, files, configs, settings.subset, settings.split)
+    return [storage.join(root, file) for file in chosen], unread
+
+
+def inapplicable_to(names: Sequence[str]) -> Inapplicable:
+    """Those of --revision, --subset and --split that these inputs have no use for."""
+    paths = [storage.absolute(name) for name in names if not hub.is_dataset(name)]
+    folders, unused = list(filter(storage.is_folder, paths)), list[str]()
+    if len(paths) == len(names):
+        unused += ["revision"] if folders else ["revision", "subset", "split"]
+    if any(is_saved(storage.names_in(folder)) for folder in folders):
+        unused.append("subset")
+    fix = "remove it, or name a dataset as hf://datasets/OWNER/NAME"
+    return {name: f"an input that has no {name} to choose; {fix}" for name in unused}

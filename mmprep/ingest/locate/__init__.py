@@ -1,0 +1,1 @@
+"""Finding, embedding and downloading the media that records name."""

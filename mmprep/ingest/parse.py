@@ -1,0 +1,76 @@
+"""Parsing a part's records into samples. Their media is located afterwards."""
+
+import os.path
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from mmprep.errors import BadSample
+from mmprep.ingest.dialects.builder import SampleBuilder, as_object
+from mmprep.ingest.dialects.context import ParseContext
+from mmprep.ingest.filters.recaption import Recaption
+from mmprep.ingest.filters.where import WhereFilter
+from mmprep.ingest.plan import IngestPart
+from mmprep.ingest.readers.containers import CONTAINERS
+from mmprep.ingest.settings import IngestSettings
+from mmprep.sample import Sample
+
+ParsedRecord = tuple[Sample, ParseContext, BadSample | None]
+
+_BATCH = 256
+"""How many records have their media located together."""
+_BATCH_BYTES = 32 << 20
+
+
+@dataclass(frozen=True)
+class RecordParser:
+    settings: IngestSettings
+    builder: SampleBuilder
+    where: list[WhereFilter]
+    recaptions: Mapping[str, Recaption]
+
+    def parse(
+        self, part: IngestPart, left_out: Counter[str] | None = None
+    ) -> Iterator[ParsedRecord]:
+        """`left_out` counts the records that --where or --dedup leaves out, by cause."""
+        source, settings, where = part.chunk.source, self.settings, self.where
+        file_name, edit = os.path.basename(source.name), self.recaptions.get(source.name)
+        left_out = Counter() if left_out is None else left_out
+        repeats = set(() if part.repeats is None else part.repeats.tolist())
+        cells = source.container == "csv"
+        records = CONTAINERS[source.container].read(part.chunk, part.rows)
+        for row, (number, record) in zip(part.rows, records, strict=True):
+            if row in repeats:
+                left_out["--dedup, as repeats"] += 1
+                continue
+            sample = Sample(f"{file_name}:{number}", source.name, number, [])
+            context = ParseContext(settings.placeholders, settings.box_units, settings.box_layout)
+            bad = record if isinstance(record, BadSample) else None
+            if bad is None:
+                try:
+                    if where and (failed := self._failed(as_object(record), cells)):
+                        left_out[f"--where {failed.text}"] += 1
+                        continue
+                    self.builder.read(record, sample, context, edit)
+                except BadSample as error:
+                    bad = error.with_traceback(None)
+                except Exception as error:
+                    error.add_note(f"while working on {source.name}:{number}")
+                    raise
+            yield sample, context, bad
+
+    def _failed(self, record: dict[str, object], cells: bool) -> WhereFilter | None:
+        return next((where for where in self.where if not where(record, cells)), None)
+
+
+def batches(records: Iterator[ParsedRecord]) -> Iterator[list[ParsedRecord]]:
+    batch, held = [], 0
+    for parsed in records:
+        batch.append(parsed)
+        for reference in parsed[1].references:
+            if reference.data:
+                held += len(reference.data)
+        if len(batch) == _BATCH or held > _BATCH_BYTES:
+            yield batch
+            batch, held = [], 0
+    yield batch
