@@ -6,6 +6,7 @@ import math
 import reprlib
 import tokenize
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
@@ -85,6 +86,8 @@ Fields = dict[str, Any]
 """A record's values by the names in `fields.py`. None of them is missing."""
 
 _LONGEST_LITERAL = 1 << 20
+_NESTED = (dict, list, tuple)
+_KEPT_IN_JSON = (str, int, *_NESTED)
 
 
 def is_missing(value: Any) -> bool:
@@ -135,19 +138,32 @@ def is_turns(value: Any) -> bool:
     )
 
 
-def plain(value: Any, depth: int = 1) -> Any:
+def normalise(value: Any, convert: Callable[[Any], Any], depth: int = 0) -> Any:
+    """A copy in which `convert` has replaced each value, outermost first. Tuples become lists.
+
+    >>> normalise({"a": (b"x", [b"y"])}, lambda v: v.decode() if isinstance(v, bytes) else v)
+    {'a': ['x', ['y']]}
+    """
+    if not isinstance(value := convert(value), _NESTED):
+        return value
+    if depth > MAX_DEPTH:
+        raise too_deep()
+    if isinstance(value, dict):
+        return {key: normalise(item, convert, depth + 1) for key, item in value.items()}
+    return [normalise(item, convert, depth + 1) for item in value]
+
+
+def json_value(value: Any) -> Any:
     """As JSON can hold it: for extra fields, and whatever else is stored without being read."""
+    return normalise(value, _for_json, depth=2)  # It lies inside a field of a sample.
+
+
+def _for_json(value: Any) -> Any:
+    if value is None or isinstance(value, _KEPT_IN_JSON):
+        return value
     match value:
-        case None | str() | int():
-            return value
         case float():
             return value if math.isfinite(value) else None
-        case dict() | list() | tuple() if depth >= MAX_DEPTH:
-            raise too_deep()
-        case dict():
-            return {key: plain(item, depth + 1) for key, item in value.items()}
-        case list() | tuple():
-            return [plain(item, depth + 1) for item in value]
         case bytes():
             return f"{len(value):,} bytes"
         case TarMedia():

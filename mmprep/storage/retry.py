@@ -2,7 +2,7 @@
 
 import errno
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from mmprep.errors import RunError
@@ -10,7 +10,7 @@ from mmprep.errors import RunError
 T = TypeVar("T")
 
 PAUSES = (0.2, 1.0, 3.0, 10.0, 20.0)
-"""Before each further try."""
+"""Seconds to wait before each retry."""
 _TRANSIENT = {
     *(errno.EIO, errno.ESTALE, errno.EAGAIN, errno.EBUSY, errno.ETIMEDOUT, errno.ENOTCONN),
     *(errno.ECONNRESET, errno.ECONNABORTED, errno.EHOSTDOWN, errno.EHOSTUNREACH, errno.ENETDOWN),
@@ -41,37 +41,50 @@ class StorageWatch:
 watch = StorageWatch()
 
 
-def with_retries(action: Callable[[], T], location: str, remote: bool = False) -> T:
-    watch.waiting[0] = 1
-    try:
-        for pause in PAUSES:
-            try:
-                return action()
-            except Exception as error:  # Each remote file system has its own errors.
-                if not _is_transient(error, location, remote):
-                    raise
-            time.sleep(pause)
+def retrying(
+    action: Callable[[], T], is_transient: Callable[[Exception], bool], pauses: Sequence[float]
+) -> T:
+    """Call `action`, and again after each pause while it fails with a transient error."""
+    for pause in pauses:
         try:
             return action()
         except Exception as error:
-            if not _is_transient(error, location, remote):
+            if not is_transient(error):
                 raise
-            raise _failed(location, error, f"failed {len(PAUSES) + 1} times") from None
+        time.sleep(pause)
+    return action()
+
+
+def with_retries(action: Callable[[], T], location: str, remote: bool = False) -> T:
+    """For an access to storage. If transient failures persist, this raises `StorageError`."""
+    watch.waiting[0] = 1
+    try:
+        return retrying(action, lambda error: _is_transient(error, remote), PAUSES)
+    except Exception as error:  # Each remote file system has its own errors.
+        if remote and _is_refusal(error):
+            how = "was refused; check the credentials and rights"
+        elif _is_transient(error, remote):
+            how = f"failed {len(PAUSES) + 1} times"
+        else:
+            raise
+        raise _failed(location, error, how) from None
     finally:
         watch.waiting[0] = 0
 
 
-def _is_transient(error: Exception, location: str, remote: bool) -> bool:
+def _is_transient(error: Exception, remote: bool) -> bool:
     if isinstance(error, (*_ANSWERS, RunError, MemoryError)):
         return False
-    if not remote:
-        return isinstance(error, OSError) and error.errno in _TRANSIENT
-    if (
+    if remote:
+        return not _is_refusal(error)
+    return isinstance(error, OSError) and error.errno in _TRANSIENT
+
+
+def _is_refusal(error: Exception) -> bool:
+    return (
         isinstance(error, PermissionError | NotImplementedError)
         or "Credentials" in type(error).__name__
-    ):
-        raise _failed(location, error, "was refused; check the credentials and rights") from None
-    return True
+    )
 
 
 def _failed(location: str, error: Exception, how: str) -> StorageError:

@@ -12,7 +12,7 @@ from mmprep.ingest.dialects.media import name_of
 from mmprep.ingest.dialects.templates import PromptDialect
 from mmprep.ingest.fields import FieldPath, look_inside, parse_columns, plain_key
 from mmprep.ingest.settings import IngestSettings
-from mmprep.ingest.values import Fields, bad_record, brief, is_missing, kind_of, plain
+from mmprep.ingest.values import Fields, bad_record, brief, is_missing, json_value, kind_of
 from mmprep.sample import Sample
 
 _MOST_CACHED = 1000
@@ -102,7 +102,7 @@ class SampleBuilder:
                 note += f", but it looks like media: try --column {kind}={key[:80]}"
             context.notes.add(note)
             if name is not None:
-                sample.extra[name] = value if type(value) is str else plain(value)
+                sample.extra[name] = value if type(value) is str else json_value(value)
 
     def _extra(self, key: str) -> tuple[str | None, str]:
         """The name under which an unused key is kept, if it is, and the summary's words for it."""

@@ -5,14 +5,12 @@ from itertools import zip_longest
 from typing import Any
 
 from mmprep.ingest.dialects.context import ParseContext
-from mmprep.ingest.dialects.grounding import box, points
+from mmprep.ingest.dialects.grounding import read_box, read_points
 from mmprep.ingest.dialects.media import (
     ListedMedia,
     apply_clip,
-    box_of,
     fill_slots,
     listed_media,
-    points_of,
 )
 from mmprep.ingest.dialects.turns import read_tools, read_turns
 from mmprep.ingest.values import Fields, bad_record, brief, is_turns, structured, text_of
@@ -156,15 +154,13 @@ def add_record_fields(
     sample.tools = read_tools(fields.get("tools", ""))
     if "clip" in fields:
         apply_clip(fields["clip"], list(sample.media()))
-    for key, bare, checked in (("box", box_of, box), ("point", points_of, points)):
+    for key, read in (("box", read_box), ("point", read_points)):
         if key in fields:
             shown = [t for t in messages if any(isinstance(p, Image | Video) for p in t.content)]
             if not shown:
                 raise bad_record(f"there is a {key!r} but no image; add one, or --column {key}=")
-            declared = context.box_units or context.box_layout
-            shown[0].content.append(
-                checked(fields[key], context) if declared else bare(fields[key])
-            )
+            declared = bool(context.box_units or context.box_layout)
+            shown[0].content.append(read(fields[key], context, check=declared))
 
 
 _RARE = frozenset(("system", "tools", "clip", "box", "point"))

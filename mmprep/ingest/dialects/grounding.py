@@ -7,7 +7,6 @@ from typing import Any, get_args
 
 from mmprep.errors import BadSample
 from mmprep.ingest.dialects.context import ParseContext
-from mmprep.ingest.dialects.media import points_of
 from mmprep.ingest.settings import BoxLayout
 from mmprep.ingest.values import bad_record, brief, numbers, structured, text_of
 from mmprep.sample import Box, Image, Part, Points, Sample, Text, Units, Video
@@ -28,24 +27,28 @@ def read_grounding_part(name: str, fields: dict[str, Any], context: ParseContext
     value = next((fields.pop(key) for key in keys if key in fields), None)
     of, units, label = fields.pop("of", 0), fields.pop("units", None), fields.pop("label", None)
     if kind == "box":
-        return box(value, context, label, of, units, fields.pop("layout", None))
-    return points(value, context, label, of, units)
+        return read_box(value, context, label, of, units, fields.pop("layout", None))
+    return read_points(value, context, label, of, units)
 
 
-def box(
+def read_box(
     value: Any,
     context: ParseContext,
     label: Any = None,
     of: Any = 0,
     units: Any = None,
     layout: Any = None,
+    check: bool = True,
 ) -> Box:
+    """Without `check`, the corners are kept even if they are inside out or fit no units."""
     layout = _one_of(layout or context.box_layout or "xyxy", BoxLayout, "layout")
     x, y, right, bottom = given = numbers(value, 4, _LAYOUTS[layout])
     if layout == "cxcywh":
         x, y = round(x - right / 2, 12), round(y - bottom / 2, 12)
     if layout != "xyxy":
         right, bottom = round(x + right, 12), round(y + bottom, 12)
+    if not check:
+        return Box((x, y, right, bottom))
     if x > right or y > bottom:
         fix = "declare --box-layout xywh if those are" if layout == "xyxy" else "give a positive"
         raise bad_record(f"the box {given} is inside out; {fix} width and height")
@@ -60,18 +63,32 @@ _LAYOUTS = {
 }
 
 
-def points(
-    value: Any, context: ParseContext, label: Any = None, of: Any = 0, units: Any = None
+def read_points(
+    value: Any,
+    context: ParseContext,
+    label: Any = None,
+    of: Any = 0,
+    units: Any = None,
+    check: bool = True,
 ) -> Points:
+    """Without `check`, points must be lists, and any flags and coordinates are kept."""
     value = structured(value)
     rows = value if isinstance(value, list) else [value]
-    if rows and all(isinstance(row, dict) for row in rows):
-        value = [[row.get("x"), row.get("y")] for row in rows]
-    found = points_of(value).points
+    if check and rows and all(isinstance(row, dict) for row in rows):
+        value = rows = [[row.get("x"), row.get("y")] for row in rows]
+    found = [_point(row) for row in (rows if rows and isinstance(rows[0], list) else [value])]
+    if not check:
+        return Points(found)
     if any(flag not in (0, 1) for *_, flag in found):
         raise bad_record(f"a point must be [x, y], or [x, y, 0 or 1], not in {brief(value)}")
     coordinates = [number for x, y, _ in found for number in (x, y)]
     return Points(found, _picture(of), _units(coordinates, units, context), _label(label))
+
+
+def _point(row: Any) -> tuple[float, float, int]:
+    flagged = [*row, 1] if isinstance(row, list) and len(row) == 2 else row
+    x, y, flag = numbers(flagged, 3, "a point must be [x, y, flag]")
+    return x, y, int(flag)
 
 
 def _one_of(value: Any, kind: Any, what: str) -> Any:
@@ -139,9 +156,9 @@ def place_objects(objects: Any, sample: Sample, context: ParseContext) -> bool:
             if (image := _picture(images[number] if number < len(images) else 0)) >= len(stills):
                 raise bad_record(f"a box is in image {image}, of {len(stills)}; count them from 0")
             if isinstance(value, list) and len(value) == 2:
-                yield points(value, context, None, stills[image], units)
+                yield read_points(value, context, None, stills[image], units)
             else:
-                yield box(value, context, None, stills[image], units, "xyxy")
+                yield read_box(value, context, None, stills[image], units, "xyxy")
 
     names, found = (text_of(ref, "a 'ref'") for ref in refs), marks()
     for turn in turns:

@@ -15,7 +15,6 @@ from mmprep.ingest.values import (
     brief,
     is_number,
     kind_of,
-    numbers,
     structured,
     suffix_of,
 )
@@ -23,10 +22,8 @@ from mmprep.sample import (
     MEDIA_TYPES,
     AnyMedia,
     Audio,
-    Box,
     Image,
     Media,
-    Points,
     Text,
     TimeRange,
     Turn,
@@ -120,25 +117,6 @@ def apply_clip(value: Any, media: list[AnyMedia]) -> None:
         raise bad_record("there is a 'clip' but no video or sound; add --column clip= to ignore it")
     for item in timed:
         item.clip = clip_of(value)
-
-
-def box_of(value: Any) -> Box:
-    left, top, right, bottom = numbers(value, 4, "a box must be [x1, y1, x2, y2]")
-    return Box((left, top, right, bottom))
-
-
-def points_of(value: Any) -> Points:
-    rows = structured(value)
-    if not (isinstance(rows, list) and rows and isinstance(rows[0], list)):
-        rows = [rows]
-    found = [
-        numbers([*row, 1] if isinstance(row, list) and len(row) == 2 else row, 3, _POINT)
-        for row in rows
-    ]
-    return Points([(x, y, int(flag)) for x, y, flag in found])
-
-
-_POINT = "a point must be [x, y, flag]"
 
 
 _TAG_KINDS = {

@@ -16,11 +16,11 @@ from mmprep.ingest.dialects.chats import add_record_fields, question_of
 from mmprep.ingest.dialects.context import ParseContext
 from mmprep.ingest.dialects.detect import Dialect, RecordSchema
 from mmprep.ingest.dialects.documents import apply_segment
-from mmprep.ingest.dialects.grounding import add_text, box, points
+from mmprep.ingest.dialects.grounding import add_text, read_box, read_points
 from mmprep.ingest.dialects.media import ListedMedia, listed_media, split_placeholders
 from mmprep.ingest.fields import MEDIA_FIELDS, SPELLINGS, ColumnMap, FieldLookup, path_to, plain_key
 from mmprep.ingest.settings import IngestSettings
-from mmprep.ingest.values import Fields, bad_record, brief, plain, structured, text_of
+from mmprep.ingest.values import Fields, bad_record, brief, json_value, structured, text_of
 from mmprep.sample import Sample, Text, Turn
 from mmprep.settings import suggest
 
@@ -42,7 +42,7 @@ def _text(value: Any) -> str:
         raise bad_record(f"it is {brief(value)}; pick an item, or add :list, :lettered or :json")
     if isinstance(value, str | bytes):
         return text_of(value, "it")
-    return str(value).lower() if isinstance(value, bool) else str(plain(value))
+    return str(value).lower() if isinstance(value, bool) else str(json_value(value))
 
 
 def items_in(value: Any) -> list[Any]:
@@ -87,7 +87,7 @@ def _marks(read: Callable[..., Any]) -> Callable[[Any, Any, TemplateContext], li
         value, labels = structured(value), structured(label)
         several = isinstance(value, list) and value and isinstance(value[0], list | dict)
         if not isinstance(labels, list):
-            values = value if several and read is box else [value]
+            values = value if several and read is read_box else [value]
             labels = [label] * len(values)
         elif len(values := value if several else [value]) != len(labels):
             raise bad_record(f"it has {len(values)} item(s) but {len(labels)} label(s)")
@@ -99,14 +99,14 @@ def _marks(read: Callable[..., Any]) -> Callable[[Any, Any, TemplateContext], li
 FORMATS: dict[str, Callable[[Any, Any, TemplateContext], str | list[Any]]] = {
     "text": lambda value, *_: _text(value),
     "list": lambda value, *_: ", ".join(map(_text, items_in(value))),
-    "json": lambda value, *_: json.dumps(plain(value), ensure_ascii=False),
+    "json": lambda value, *_: json.dumps(json_value(value), ensure_ascii=False),
     "lettered": _lettered,
     "letter": _letter,
     "letter1": lambda value, _, scope: ascii_uppercase[
         index_of(value, scope.choices, scope.labels, 1)
     ],
-    "box": _marks(box),
-    "point": _marks(points),
+    "box": _marks(read_box),
+    "point": _marks(read_points),
 }
 """Each is given the value, that of the column in its brackets, and the `TemplateContext`."""
 

@@ -19,7 +19,7 @@ from mmprep.ingest.dialects.media import (
     video_of,
 )
 from mmprep.ingest.fields import plain_key
-from mmprep.ingest.values import bad_record, brief, is_number, plain, structured, text_of
+from mmprep.ingest.values import bad_record, brief, is_number, json_value, structured, text_of
 from mmprep.sample import MEDIA_TYPES, AnyMedia, Audio, Media, Purpose, Role, Text, Turn, Video
 
 _NAMES: dict[Role, tuple[str, ...]] = {
@@ -103,7 +103,7 @@ def _turn(
     if turn.tool_calls and role != "assistant":
         raise bad_record(f"a {role} turn has tool calls; only the assistant's may")
     if role == "tool" and not _is_content(content):
-        content = json.dumps(plain(content), ensure_ascii=False)  # A tool's result, as data.
+        content = json.dumps(json_value(content), ensure_ascii=False)  # A tool's result, as data.
     if isinstance(content, dict):
         content = [content]
     if isinstance(content, list) and content:
@@ -284,7 +284,7 @@ def read_tools(value: Any) -> list[dict[str, Any]] | None:
         return None
     if not (isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)):
         raise bad_record(f"'tools' must be a list of definitions, or its JSON, not {brief(value)}")
-    return plain(tools)  # type: ignore[no-any-return]
+    return json_value(tools)  # type: ignore[no-any-return]
 
 
 def read_calls(value: Any) -> list[dict[str, Any]]:
@@ -299,8 +299,8 @@ def _call(call: Any) -> dict[str, Any]:
         # OpenAI gives the arguments as JSON text, which a template would quote once more.
         arguments = structured(function.get("arguments") or function.get("parameters") or {})
         if isinstance(arguments, dict):
-            named = {"name": function["name"], "arguments": plain(arguments)}
-            call_id = {"id": plain(call["id"])} if call.get("id") is not None else {}
+            named = {"name": function["name"], "arguments": json_value(arguments)}
+            call_id = {"id": json_value(call["id"])} if call.get("id") is not None else {}
             return {**call_id, "type": "function", "function": named}
     raise bad_record(
         f"cannot read the tool call {brief(call)}; give it a 'name', and 'arguments' as an object "

@@ -10,11 +10,10 @@ import numpy as np
 import pyarrow as pa
 
 from mmprep.errors import BadSample
-from mmprep.ingest import values
 from mmprep.ingest.locate.embedded import image_file, pixels_file, wav_bytes
 from mmprep.ingest.readers.arrow import feature_decoder, rows_of, schema_decoder
 from mmprep.ingest.readers.base import value_or_error
-from mmprep.ingest.values import bad_record, too_deep
+from mmprep.ingest.values import bad_record, normalise, too_deep
 
 _BATCH = 64
 
@@ -47,23 +46,27 @@ def rows_in(table: Iterable[Any]) -> Iterator[Any]:
 
 
 def storable(record: Any) -> Any | BadSample:
-    """As a file could hold it."""
-    return record if isinstance(record, BadSample) else value_or_error(_plain, record, 0)
+    """The record with only values that a file can hold, or else why it cannot be stored."""
+    if isinstance(record, BadSample):
+        return record
+    try:
+        return value_or_error(normalise, record, _builtin)
+    except RecursionError:  # An object that only ever converts to another like itself.
+        return too_deep()
 
 
-def _plain(value: Any, depth: int) -> Any:
-    if value is None or type(value) in (str, int, float, bool, bytes):
+def _builtin(value: Any) -> Any:
+    """One value as a built-in type. Media becomes Hugging Face's {bytes, path}."""
+    if value is None or type(value) in (str, int, float, bool, bytes, list):
         return value
-    if depth > values.MAX_DEPTH:
-        raise too_deep()
     match value:
         case {"array": array, "sampling_rate": rate} if array is not None:
-            sound = {"array": _array(array), "sampling_rate": _plain(rate, depth + 1)}
+            sound = {"array": _array(array), "sampling_rate": normalise(rate, _builtin)}
             return {"bytes": wav_bytes(sound), "path": "sound.wav"}
         case Mapping():
-            return {str(key): _plain(item, depth + 1) for key, item in value.items()}
+            return {str(key): item for key, item in value.items()}
         case list() | tuple():
-            return [_plain(item, depth + 1) for item in value]
+            return value
         case bytes() | bytearray() | memoryview():
             return bytes(value)
         case str():
@@ -73,25 +76,23 @@ def _plain(value: Any, depth: int) -> Any:
         case _ if _is(value, "PIL.Image", "Image"):
             return image_file(value)
         case _ if hasattr(value, "_hf_encoded"):  # A decoder of sound or video from `datasets`.
-            return _plain(value._hf_encoded, depth + 1)
+            return _builtin(value._hf_encoded)
         case _ if hasattr(value, "__array__"):
             array = np.asarray(_array(value))
             is_picture = array.dtype == np.uint8 and array.ndim in (3, 4)
-            return pixels_file(array) if is_picture else _plain(array.tolist(), depth + 1)
+            return pixels_file(array) if is_picture else _builtin(array.tolist())
         case _ if dataclasses.is_dataclass(value):
-            return _plain(
-                {f.name: getattr(value, f.name) for f in dataclasses.fields(value)}, depth
-            )
+            return _builtin({f.name: getattr(value, f.name) for f in dataclasses.fields(value)})
         case int() | float():
             return value.real
-        case _ if type(value).__module__.partition(".")[0] in _SPELT:
+        case _ if type(value).__module__.partition(".")[0] in _KEPT_AS_TEXT:
             return str(value)
     raise bad_record(
         f"the record holds a {type(value).__name__}, which has no stored form; convert or remove it"
     )
 
 
-_SPELT = ("datetime", "decimal", "uuid", "pandas")
+_KEPT_AS_TEXT = ("datetime", "decimal", "uuid", "pandas")
 """Modules whose values are kept as their text."""
 
 

@@ -13,12 +13,15 @@ from urllib.parse import quote, urlsplit
 
 from mmprep import __version__
 from mmprep.errors import BadSample, RunError
+from mmprep.storage.retry import retrying
 
 MAX_BYTES = 4 << 30
 MAX_SECONDS = 600
 SILENCE_SECONDS = 20
 PAUSES = (0.5, 2.0)
 """Seconds to wait before each retry of a transient failure."""
+_URL_SIGNS = "%/:=&?~#+!$,;'@()*[]"
+"""These stay as they are when a URL is quoted."""
 
 IpAddress = ipaddress.IPv4Address | ipaddress.IPv6Address
 _METADATA = {ipaddress.ip_address(address) for address in ("fd00:ec2::254", "100.100.100.200")}
@@ -62,6 +65,27 @@ class _CheckedRedirects(urllib.request.HTTPRedirectHandler):
         return super().redirect_request(req, *arguments)
 
 
+def _is_transient(error: Exception) -> bool:
+    if isinstance(error, HTTPError):
+        return error.code in (408, 429) or error.code >= 500
+    if isinstance(error, ValueError | http.client.InvalidURL):
+        return False
+    return isinstance(error, OSError | http.client.HTTPException)
+
+
+def _rejection(url: str, error: Exception) -> BadSample:
+    if isinstance(error, HTTPError):
+        cause = f"HTTP {error.code}"
+    else:
+        cause = str(error if isinstance(error, ValueError) else getattr(error, "reason", error))
+    transient = _is_transient(error)
+    fix = "--retry-rejects tries it again" if transient else "correct or remove it"
+    return BadSample(
+        "unreachable" if transient else "remote_media",
+        f"{url[:200]} cannot be downloaded ({cause[:200]}); {fix}",
+    )
+
+
 class Downloader:
     def __init__(self) -> None:
         self._opener = urllib.request.build_opener(_CheckedRedirects)
@@ -70,30 +94,13 @@ class Downloader:
     def __call__(self, url: str) -> IO[bytes]:
         """The content, in a temporary file that the caller closes."""
         file = tempfile.SpooledTemporaryFile(1 << 18)  # noqa: SIM115
-        for pause in (*PAUSES, None):
-            try:
-                self._copy(quote(url, safe="%/:=&?~#+!$,;'@()*[]"), file)
-            except (_Refused, ValueError, http.client.InvalidURL) as error:
-                cause, may_pass = str(error), False
-            except HTTPError as error:
-                cause, may_pass = (
-                    f"HTTP {error.code}",
-                    error.code in (408, 429) or error.code >= 500,
-                )
-            except (OSError, http.client.HTTPException) as error:
-                cause, may_pass = str(getattr(error, "reason", error)), True
-            else:
-                file.seek(0)
-                return file
-            if pause is None or not may_pass:
-                break
-            time.sleep(pause)
-        file.close()
-        fix = "--retry-rejects tries it again" if may_pass else "correct or remove it"
-        raise BadSample(
-            "unreachable" if may_pass else "remote_media",
-            f"{url[:200]} cannot be downloaded ({cause[:200]}); {fix}",
-        )
+        try:
+            retrying(lambda: self._copy(quote(url, safe=_URL_SIGNS), file), _is_transient, PAUSES)
+        except (_Refused, ValueError, OSError, http.client.HTTPException) as error:
+            file.close()
+            raise _rejection(url, error) from None
+        file.seek(0)
+        return file
 
     def _copy(self, url: str, file: IO[bytes]) -> None:
         _require_allowed(url)

@@ -14,7 +14,7 @@ from mmprep.ingest.readers.base import (
     NumberedRecord,
     value_or_error,
 )
-from mmprep.ingest.values import bad_record, brief, not_unicode, too_deep, too_large
+from mmprep.ingest.values import bad_record, brief, normalise, not_unicode, too_large
 
 # Protocol 2 has no way to write bytes but as one of these calls.
 _BYTES = {
@@ -60,32 +60,28 @@ def _read(chunk: Chunk, rows: Sequence[int]) -> Iterator[NumberedRecord]:
 
 
 def _checked(record: Any) -> Any:
-    """A pickle can repeat a value without bounds, or hold it within itself."""
+    """A copy of limited size: a pickle can repeat a value without bounds, or nest it in itself."""
     room = values.MAX_RECORD_BYTES
 
-    def copy(value: Any, depth: int) -> Any:
+    def check(value: Any) -> Any:
         nonlocal room
         room -= 64 + (len(value) if isinstance(value, str | bytes | bytearray) else 0)
         if room < 0:
             raise too_large()
-        if depth > values.MAX_DEPTH:
-            raise too_deep()
         match value:
             case dict() if all(isinstance(key, str) for key in value):
-                return {copy(key, depth): copy(item, depth + 1) for key, item in value.items()}
-            case list() | tuple():
-                return [copy(item, depth + 1) for item in value]
+                return {check(key): item for key, item in value.items()}
             case bytes() | bytearray():
                 return bytes(value)
             case str() if not value.isascii() and value.encode(errors="replace").decode() != value:
                 raise not_unicode()
-            case None | str() | float():
+            case None | str() | float() | list() | tuple():
                 return value
             case int() if value.bit_length() < 4096:
                 return value
         raise bad_record(f"{brief(value)} has no form in JSON; convert or remove it")
 
-    return copy(record, 0)
+    return normalise(record, check)
 
 
 PICKLE = Container(_chunks, _read, holds_media=True)
