@@ -98,6 +98,7 @@ HOLD_MEDIA = ("parquet", "arrow", "tar", "tgz")
 _NO_DATA = re.compile(
     r"(?i)(.*/)?((dataset_(infos?|dict)|state|config)\.json|cache-\w+\.arrow|(\.|__[^/]*/).*)"
 )
+_INNER_STARS = re.compile(r"(?<=[^/])\*{2,}|\*{2,}(?=[^/])")
 _METADATA = ("metadata.csv", "metadata.jsonl", "metadata.parquet")
 _SCRIPT = "its script is never run, so try the Hub's copy: --revision refs/convert/parquet"
 
@@ -195,7 +196,9 @@ def _splits(files: Sequence[str], config: Mapping[str, Any], unread: list[str]) 
         if isinstance(entry, dict):
             split, paths = str(entry.get("split")), entry.get("path")
         for path in map(str, _listed(paths)):
-            splits.setdefault(split, []).extend(matched := [*filter(_glob(path).fullmatch, inside)])
+            # Brackets may also be part of a name, as in `set [v1.0]/*.csv`.
+            matched = _matching(path, inside) or _matching(path.replace("[", "[[]"), inside)
+            splits.setdefault(split, []).extend(matched)
             unread += [] if matched else [folder + path]
     if not splits:
         splits = splits_by_names(inside) or {str(config.get("split", "train")): inside}
@@ -207,21 +210,19 @@ def _listed(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
 
-def _glob(pattern: str) -> re.Pattern[str]:
+def _matching(pattern: str, files: Sequence[str]) -> list[str]:
+    """The files that a card's glob matches.
+
+    >>> files = ["a/x-1.csv", "a/b/x-1.csv", "a/x"]
+    >>> _matching("./a/**/*-[0-9].*", files), _matching("a/**.csv", files)
+    (['a/x-1.csv', 'a/b/x-1.csv'], ['a/x-1.csv', 'a/b/x-1.csv'])
     """
-    >>> [bool(_glob("./a/**/*-[0-9].*").fullmatch(f)) for f in ("a/x-1.csv", "a/b/x-1.csv", "a/x")]
-    [True, True, False]
-    """
-    wild = {"**/": "(.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}
-    pieces = re.split(
-        r"(\*\*/?|[*?]|\[!?(?:[a-z]-[a-z]|0-[0-9]|\w)+\])", posixpath.normpath(pattern)
-    )
-    return re.compile(
-        "".join(
-            wild.get(piece, piece.replace("[!", "[^")) if i % 2 else re.escape(piece)
-            for i, piece in enumerate(pieces)
-        )
-    )
+    from fsspec.utils import glob_translate
+
+    # fsspec refuses `**` beside other characters, as in `**.csv`, so a NUL stands in for that.
+    regex = glob_translate(_INNER_STARS.sub("\0", posixpath.normpath(pattern)))
+    regex = regex.replace("\0/", "(.*/)?").replace("\0", ".*")
+    return list(filter(re.compile(regex).match, files))
 
 
 def _one_type(files: list[str]) -> list[str]:

@@ -1,10 +1,12 @@
 """A file's content as plain bytes or UTF-8, whatever its compression and encoding."""
 
 import codecs
+import json
 import uuid
 from collections.abc import Generator, Iterator
 from contextlib import closing
 from dataclasses import dataclass, field, replace
+from statistics import mode
 from typing import Self
 
 import pyarrow as pa
@@ -18,13 +20,6 @@ HEAD_BYTES = 1 << 20
 """What detection looks at."""
 
 _COMPRESSIONS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd", b"\x50\x2a\x4d\x18": "zstd"}
-_MARKS = {
-    codecs.BOM_UTF8: "utf-8",
-    codecs.BOM_UTF32_LE: "utf-32-le",
-    codecs.BOM_UTF32_BE: "utf-32-be",
-    codecs.BOM_UTF16_LE: "utf-16-le",
-    codecs.BOM_UTF16_BE: "utf-16-be",
-}
 
 
 def _keep_invalid(error: UnicodeError) -> tuple[str, int]:
@@ -33,17 +28,39 @@ def _keep_invalid(error: UnicodeError) -> tuple[str, int]:
     return "\udcff", error.end
 
 
-codecs.register_error("mmprep.spoil", _keep_invalid)
+_KEEP_INVALID = "mmprep.keep_invalid"
+codecs.register_error(_KEEP_INVALID, _keep_invalid)
+
+
+def _marked_encoding(data: bytes) -> tuple[str | None, int]:
+    """The encoding that a byte-order mark names, and the mark's length.
+
+    >>> _marked_encoding("a".encode("utf-16")), _marked_encoding("a".encode("utf-16-le"))
+    (('utf-16', 2), (None, 0))
+    """
+    name = json.detect_encoding(data)
+    mark = "".encode(name)  # Only the codecs that read a mark write one.
+    return name if mark else None, len(mark)
+
+
+def _unmarked_encoding(head: bytes) -> str:
+    """UTF-8, unless most characters are Latin ones in UTF-32 or UTF-16.
+
+    `json.detect_encoding` judges by the first character alone. That is ASCII in JSON, but need
+    not be in a table or a text, so each character is put to it.
+    """
+    for width in (4, 2) if head else ():
+        name = mode(json.detect_encoding(head[i : i + width]) for i in range(0, len(head), width))
+        if name.startswith(f"utf-{8 * width}"):
+            return name
+    return "utf-8"
 
 
 def as_utf8(data: bytes, encoding: str | None) -> bytes:
     """For a text that is held whole. A byte-order mark overrules `encoding`."""
-    for mark, name in _MARKS.items():
-        if data.startswith(mark):
-            return as_utf8(data[len(mark) :], name)
-    return (
-        data.decode(encoding, "mmprep.spoil").encode(errors="surrogateescape") if encoding else data
-    )
+    if not (encoding := _marked_encoding(data)[0] or encoding):
+        return data
+    return data.decode(encoding, _KEEP_INVALID).lstrip("\ufeff").encode(errors="surrogateescape")
 
 
 @dataclass(frozen=True)
@@ -53,7 +70,7 @@ class FileStream:
     path: str
     compression: str | None = None
     encoding: str = "utf-8"
-    skip: int = 0
+    mark_bytes: int = 0
     """The length of a byte-order mark."""
     opened: uuid.UUID = field(default_factory=uuid.uuid4)
     """Tells it from a stream of another file that once had this path."""
@@ -66,14 +83,10 @@ class FileStream:
 
     def as_text(self, encoding: str | None) -> Self:
         """A byte-order mark overrules `encoding`."""
-        head = self.head(256)
-        for mark, name in _MARKS.items():
-            if head.startswith(mark):
-                return replace(self, encoding=name, skip=len(mark))
-        zeros = head[::2].count(0), head[1::2].count(0)
-        if not encoding and max(zeros) > len(head) / 4 and min(zeros) < max(zeros) / 8:
-            encoding = "utf-16-le" if zeros[1] > zeros[0] else "utf-16-be"
-        return replace(self, encoding=codecs.lookup(encoding or "utf-8").name)
+        marked, mark_bytes = _marked_encoding(head := self.head(256))
+        if marked:  # UTF-8 needs no decoder, and can then be read at any offset.
+            return replace(self, encoding=marked.removesuffix("-sig"), mark_bytes=mark_bytes)
+        return replace(self, encoding=codecs.lookup(encoding or _unmarked_encoding(head)).name)
 
     def head(self, size: int = HEAD_BYTES) -> bytes:
         with closing(self.blocks(size)) as blocks:
@@ -87,7 +100,7 @@ class FileStream:
         if self.encoding == "utf-8":
             yield from blocks
         else:
-            for text in codecs.iterdecode(blocks, self.encoding, "mmprep.spoil"):
+            for text in codecs.iterdecode(blocks, self.encoding, _KEEP_INVALID):
                 yield text.encode(errors="surrogateescape")
 
     def _stored(self, size: int) -> Iterator[bytes]:
@@ -96,7 +109,9 @@ class FileStream:
                 source = (
                     pa.CompressedInputStream(file, self.compression) if self.compression else file
                 )
-                source.read(self.skip)
+                mark = source.read(self.mark_bytes)
+                if self.encoding != "utf-8":
+                    yield mark  # The decoder takes the byte order from it.
                 while block := source.read(size):
                     yield block
             except OSError as error:
@@ -109,7 +124,7 @@ class FileStream:
 
     def read(self, offset: int, size: int) -> bytes:
         if not self.compression and self.encoding == "utf-8":
-            return bytes(storage.read_range(self.path, self.skip + offset, size))
+            return bytes(storage.read_range(self.path, self.mark_bytes + offset, size))
         global _reader
         if _reader is None or _reader.stream != self or _reader.position > offset:
             _reader = _ForwardReader(self, self.blocks())

@@ -203,3 +203,19 @@ def test_each_mistake_names_its_fix(hub, tmp_path):
     hub.broken = True
     with pytest.raises(RunError, match="HF_HUB_OFFLINE"):
         ingest(NAME, tmp_path / "out", subset="charts")
+
+
+@pytest.mark.parametrize(
+    ("pattern", "expected"),
+    [
+        ("a/*.csv", ["a/1.csv", "a/4.csv"]),
+        ("a/[1-3].csv", ["a/1.csv"]),
+        ("a/**", ["a/1.csv", "a/4.csv", "a/b/2.csv"]),
+        ("a/**.csv", ["a/1.csv", "a/4.csv", "a/b/2.csv"]),
+        ("a**/2.csv", ["a/b/2.csv"]),
+        ("set [v1.0]/*.csv", ["set [v1.0]/3.csv"]),
+    ],
+)
+def test_the_globs_of_a_card(pattern, expected):
+    files = ["a/1.csv", "a/4.csv", "a/b/2.csv", "set [v1.0]/3.csv"]
+    assert data_files("set", files, {"default": {"data_files": pattern}}, [], []) == (expected, [])
