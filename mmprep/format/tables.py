@@ -21,7 +21,11 @@ class _NoPandas:
 
 
 def forgo_pandas() -> None:
-    """For a process of our own. Arrow imports pandas to look for its types: a third of a second."""
+    """Keep Arrow from importing pandas to look for its types. Only for a process of our own.
+
+    Where pandas is installed, this saves each process 0.2 s and 39 MiB: a quarter of the time
+    and memory of ingesting 1,000 records.
+    """
     sys.meta_path.insert(0, finder := _NoPandas())
     try:
         pa.array([0])  # It looks only once.

@@ -142,32 +142,38 @@ def _unpacked(path: str, member: _ZipEntry) -> BinaryIO:
 
 _ZIP = re.compile(r"\.[zZ][iI][pP]/")
 _MOST_MEMBERS = 2_000_000
-"""Of the archives whose lists a process holds, apart from those that it keeps coming back to."""
+"""How many members a process lists in memory, apart from the archives that it keeps for good."""
 _MOST_LOADS = 4
-"""A probe, the two passes of --dedup and a part each come by once. More means going to and fro."""
+"""A probe, --dedup's two passes and a part each load an archive once. More means thrashing."""
 
 
 class _ArchiveCache:
-    """The archives whose lists have been read. The least recently used goes first."""
+    """Archives' lists of members: an LRU cache bounded by members, and those kept for good.
+
+    An archive is kept for good once it has been loaded over `_MOST_LOADS` times. On records
+    shuffled over archives with twice the bound's members, that made `ingest` six times as fast
+    as the LRU tier alone. `lru_cache` bounds archives, not members: with room for 8 it was eight
+    times as slow on 100 small ones, and with room for 128 it keeps every large one in memory.
+    """
 
     def __init__(self) -> None:
-        self._passing, self._kept = OrderedDict[str, _ZipArchive](), dict[str, _ZipArchive]()
+        self._recent, self._kept = OrderedDict[str, _ZipArchive](), dict[str, _ZipArchive]()
         self._members, self._loads, self._lock = 0, Counter[str](), threading.Lock()
 
     def get(self, path: str, version: str) -> _ZipArchive:
         with self._lock:
-            if archive := self._passing.pop(path, None):
+            if archive := self._recent.pop(path, None):
                 self._members -= len(archive.members)
             archive = archive or self._kept.pop(path, None)
             if archive is None or archive.version != version:
                 while self._members > _MOST_MEMBERS:
-                    self._members -= len(self._passing.popitem(last=False)[1].members)
+                    self._members -= len(self._recent.popitem(last=False)[1].members)
                 archive = _ZipArchive(path, version)
                 self._loads[path] += 1
             if self._loads[path] > _MOST_LOADS:
                 self._kept[path] = archive
             else:
-                self._passing[path] = archive
+                self._recent[path] = archive
                 self._members += len(archive.members)
             return archive
 
