@@ -17,6 +17,8 @@ from tests.support.media import write_image, write_video
 from tests.support.pipeline import chat, command, encode, ingest, pack, rejects, write_jsonl
 from tests.support.s3 import s3_server
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def server():

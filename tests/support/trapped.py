@@ -5,7 +5,7 @@ import time
 from pathlib import Path
 
 from mmprep.encode.stage import EncodeStage
-from mmprep.media import image
+from mmprep.media.image import ImageFile
 from tests.support.faulty import misbehave
 
 
@@ -17,14 +17,14 @@ class Trapped(EncodeStage):
         if self.stall and os.environ.get("DOOMED"):
             Path(self.stall, "stalled").write_text(str(os.getpid()))
             time.sleep(600)
-        decode = image._decode
+        decode = ImageFile.pixels
 
-        def trapped(data, path):
-            misbehave(Path(path).stem, os.path.dirname(path))
-            return decode(data, path)
+        def trapped(image):
+            misbehave(Path(image._name).stem, os.path.dirname(image._name))
+            return decode(image)
 
-        image._decode = trapped
+        ImageFile.pixels = trapped
         try:
             super().run(part, out)
         finally:
-            image._decode = decode
+            ImageFile.pixels = decode

@@ -12,7 +12,7 @@ from typing import Self
 import pyarrow as pa
 
 from mmprep import storage
-from mmprep.errors import RunError
+from mmprep.errors import RunError, SettingsError
 
 BLOCK_BYTES = 4 << 20
 """About the size of a chunk of a text file."""
@@ -86,7 +86,13 @@ class FileStream:
         marked, mark_bytes = _marked_encoding(head := self.head(256))
         if marked:  # UTF-8 needs no decoder, and can then be read at any offset.
             return replace(self, encoding=marked.removesuffix("-sig"), mark_bytes=mark_bytes)
-        return replace(self, encoding=codecs.lookup(encoding or _unmarked_encoding(head)).name)
+        name = codecs.lookup(encoding or _unmarked_encoding(head)).name
+        if head and name in ("utf-16", "utf-32"):
+            raise SettingsError(
+                f"{self.path} has no byte-order mark, so --encoding {encoding} does not say how to "
+                f"read it; give {name}-le or {name}-be"
+            )
+        return replace(self, encoding=name)
 
     def head(self, size: int = HEAD_BYTES) -> bytes:
         with closing(self.blocks(size)) as blocks:

@@ -6,7 +6,8 @@ import json
 import pytest
 import zstandard
 
-from tests.support.pipeline import rejects
+from mmprep.errors import SettingsError
+from tests.support.pipeline import ingest, rejects
 from tests.support.samples import ingested
 
 WIDE = ["utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"]
@@ -51,3 +52,14 @@ def test_zero_bytes_at_the_start_of_utf8_spoil_only_their_line(tmp_path):
     data = b"\0\0\0\n" + FILES["a.jsonl"].encode()
     assert texts(tmp_path / "a.jsonl", data) == TEXTS
     assert [reject["record"] for reject in rejects(tmp_path / "out")] == [1]
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "UTF32"])
+def test_an_encoding_without_its_byte_order_is_refused_for_a_file_without_a_mark(
+    encoding, tmp_path
+):
+    exact = f"utf-{encoding[-2:]}-be"
+    (tmp_path / "a.jsonl").write_bytes('{"text": "One."}\n'.encode(exact))
+    with pytest.raises(SettingsError, match=rf"a\.jsonl has no byte-order mark.* or {exact}"):
+        ingest(tmp_path / "a.jsonl", tmp_path / "out", encoding=encoding)
+    assert ingest(tmp_path / "a.jsonl", tmp_path / "out", encoding=exact).counts.kept == 1
