@@ -114,7 +114,7 @@ class EncodedDocument:
 def is_nameless(source: str) -> bool:
     """Records from Python or a pipe. Other data has had the same `source`, and the same numbers.
 
-    >>> [is_nameless(own) for own in ("<records>", "-", "/dev/fd/63", "/dev/shm/a.jsonl")]
+    >>> [is_nameless(source) for source in ("<records>", "-", "/dev/fd/63", "/dev/shm/a.jsonl")]
     [True, True, True, False]
     """
     return bool(re.fullmatch(r"<records>|-|/dev/stdin|/(dev|proc/\w+)/fd/\d+", source))

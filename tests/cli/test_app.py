@@ -46,6 +46,7 @@ def test_three_commands_give_the_same_bytes_with_one_worker_and_two(standin, tmp
     assert {"encoded/part-000003.tar", "shards/shard-000002.tar"} <= outputs[0].keys()
 
 
+@pytest.mark.slow
 def test_inspect_prints_any_stage(corpus, shards):
     def lines(folder, *more):
         return list(

@@ -101,6 +101,7 @@ def test_the_batches_are_the_same(model, make, settings, media, standin, tmp_pat
     assert (set(encodings), ratio < 0.8) == ({"original"}, True)
 
 
+@pytest.mark.slow
 def test_generation_data_too(media, tmp_path):
     settings = {"model": "google-t5/t5-small", "generate": "vace", "frame_size": "192x128"}
     encodings, _ = both_stores(tmp_path, generation(media), **settings)

@@ -96,6 +96,7 @@ def pictures(document, mode):
     return tiles[0] if mode == "onevision" else laid, laid
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", MODES)
 def test_the_rendered_coordinates_enclose_the_rectangle_in_the_stored_pixels(model, marked, mode):
     upright, stored = (with_settings(model(mode), box_grid=grid) for grid in ("upright", "stored"))

@@ -68,6 +68,7 @@ def test_chinese_can_be_kept():
     assert clean_caption("A 猫", ["full"], chinese=True) == "a 猫"
 
 
+@pytest.mark.slow
 def test_each_epoch_draws_one_caption_for_all_tokenizers_as_they_would_encode_it(tmp_path):
     captions = ["A dog.", "Some pug, " * 20, "Un chien."]
     records = [{"id": i, "cap": captions} for i in range(4)]

@@ -220,6 +220,7 @@ def assert_only_text(tree):
     assert spelt in text(card.find("h3")) and text(card.find(".//text")) == "<a href=x>"
 
 
+@pytest.mark.slow
 def test_users_text_stays_text_in_a_browser(marked, tokenizer, page, tmp_path):
     assert_only_text(tree := page(marked))
     assert HOSTILE[:70] in text(tree.find(".//*[@class='panel rejects']"))

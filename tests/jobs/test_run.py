@@ -62,6 +62,7 @@ def test_accepting_more_rejects_redoes_nothing(overwrite, tmp_path, parts_run):
     assert parts_run == []
 
 
+@pytest.mark.slow
 def test_the_probe_finds_a_fault_late_in_the_input_and_leaves_nothing_in_the_way(
     tmp_path, parts_run
 ):

@@ -49,6 +49,7 @@ def test_sound_equals_librosa(name, rate, channels, tmp_path):
     np.testing.assert_allclose(read(path), librosa.load(path, sr=16000)[0], atol=1e-5, rtol=0)
 
 
+@pytest.mark.slow
 @needs_data
 def test_real_sounds_equal_librosa():
     suffixes = (".wav", ".flac", ".mp3", ".opus", ".sph")

@@ -58,6 +58,7 @@ def test_frame_budgets_hold(name, model, video):
     assert (meta.media[0].frame_indices, meta.media[0].timestamps) == ([0, 20, 40], [0, 2, 4])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["smolvlm2", "internvl", "onevision"])
 def test_tile_budgets_hold(name, model, image):
     assert stored(model(name), [image])[0][0] > 3

@@ -108,6 +108,7 @@ def test_worked_offsets_of_padding(size, offset):
     assert canvas[0, 0].tolist() == [122, 116, 104]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("size", "columns", "rows", "count"),
     [
@@ -144,6 +145,7 @@ def test_internvls_images_share_the_tiles(model, photo):
     assert model("mindspeed-internvl", **small).info.media["image"].tokens_per_tile == 64
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("size", "count", "block"),
     [((448, 448), 14, (3, 3)), ((800, 600), 17, (3, 4)), ((300, 900), 17, (6, 2))],
@@ -239,6 +241,7 @@ def test_nemo_resizes_with_pillow_and_then_as_the_processor(size, tokens, model,
     assert question(ask(photo(*size)), nemo) == f"<|vision_start|><-200>*{tokens}<|vision_end|>q"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("frames", "size", "grid", "tokens", "seconds"),
     [(90, (1280, 720), (3, 40, 72), 2160, 1), (10, (320, 240), (2, 20, 28), 280, 1 / 6)],
@@ -265,6 +268,7 @@ def test_nemo_shrinks_a_long_video_and_takes_a_list_as_images(model, photo):
     assert notes == {"frames without a rate, taken as 2 a second"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("samples", "overlap", "frames", "embeddings", "tokens"),
     [

@@ -220,6 +220,7 @@ def pad_images(processor):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "change"), [("qwen2_vl", cap_frames), ("qwen3_vl", cap_frames), ("llava", pad_images)]
 )

@@ -130,6 +130,7 @@ SHIPPED = {
 CHATML = "{% for t in messages %}<|im_start|>{{ t.role }}\n{{ t.content }}<|im_end|>\n{% endfor %}"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SHIPPED)
 def test_a_recipe_gives_batches(name, standin, tmp_path, monkeypatch):
     lay_out, family = SHIPPED[name]

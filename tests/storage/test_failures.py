@@ -32,6 +32,7 @@ def failing(monkeypatch):
     return fail
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.parametrize(
     ("kind", "name", "write", "model"),

@@ -134,7 +134,7 @@ _STANDS_IN = (("video", "image"), ("speech", "audio"), ("audio", "speech"))
 """A record that lists only the first kind may mark it with the second kind's placeholder."""
 
 
-class MediaSlot(Struct, gc=False):
+class MediaPlaceholder(Struct, gc=False):
     """A place for the next listed item of a kind, or for item `number`, counted from 1."""
 
     kind: str
@@ -151,14 +151,16 @@ def split_placeholders(text: str, listed: ListedMedia, context: ParseContext) ->
     if "<" not in text or not context.placeholders:
         return [Text(text)]
     if text.startswith("<image>\n") and "<" not in (rest := text[8:]) and rest:
-        return [MediaSlot("image"), Text(rest)]  # Most records of most datasets.
+        return [MediaPlaceholder("image"), Text(rest)]  # Most records of most datasets.
     if "audio" in listed or "speech" in listed:
         text = _ASR_TAG.sub("", text)
-    texts, marks, position = [], list[MediaSlot | Image](), 0
+    texts, marks, position = [], list[MediaPlaceholder | Image](), 0
     for match in _PLACEHOLDER.finditer(text):
         if match[1] or match[2]:
             marks.append(
-                MediaSlot(_TAG_KINDS[match[1]]) if match[1] else MediaSlot("audio", int(match[2]))
+                MediaPlaceholder(_TAG_KINDS[match[1]])
+                if match[1]
+                else MediaPlaceholder("audio", int(match[2]))
             )
         elif listed:
             continue  # The record has its own way to name media, so this is HTML.
@@ -185,13 +187,13 @@ def split_placeholders(text: str, listed: ListedMedia, context: ParseContext) ->
     return pieces or [Text("")]
 
 
-def slots_in(turns: Sequence[Turn]) -> list[tuple[list[Any], int, MediaSlot]]:
+def slots_in(turns: Sequence[Turn]) -> list[tuple[list[Any], int, MediaPlaceholder]]:
     """Each slot, with the content that holds it and its place there."""
     slots = []
     for turn in turns:
         content: list[Any] = turn.content
         for place, part in enumerate(content):
-            if type(part) is MediaSlot:
+            if type(part) is MediaPlaceholder:
                 slots.append((content, place, part))
     return slots
 
@@ -224,7 +226,7 @@ def fill_slots(turns: Sequence[Turn], listed: ListedMedia) -> None:
         prompts[0].content[:0] = unplaced
 
 
-def _reconciled(listed: ListedMedia, slots: Sequence[MediaSlot]) -> ListedMedia:
+def _reconciled(listed: ListedMedia, slots: Sequence[MediaPlaceholder]) -> ListedMedia:
     """Give each slot the kind that the record means by it."""
     marked = {slot.kind for slot in slots}
     sounds, speech = ([item.path for item in listed.get(k, ())] for k in ("audio", "speech"))
@@ -249,7 +251,7 @@ def _also_typed(media: Sequence[Media], turns: Sequence[Turn]) -> bool:
     return bool(typed)
 
 
-def _number(slots: Sequence[MediaSlot], kind: str, files: int) -> None:
+def _number(slots: Sequence[MediaPlaceholder], kind: str, files: int) -> None:
     """Number the unnumbered slots, and check that the slots name every file and no other."""
     plain = [slot for slot in slots if slot.number is None]
     for number, slot in enumerate(plain, 1):

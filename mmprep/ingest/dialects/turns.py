@@ -13,7 +13,7 @@ from mmprep.ingest.dialects.context import ParseContext
 from mmprep.ingest.dialects.grounding import PART_TYPES, read_grounding_part
 from mmprep.ingest.dialects.media import (
     ListedMedia,
-    MediaSlot,
+    MediaPlaceholder,
     clip_of,
     split_placeholders,
     video_of,
@@ -155,7 +155,7 @@ def read_parts(
         return content
     media = [part for part in content if isinstance(part, Media)]
     if not media:
-        search = listed and not any(isinstance(part, MediaSlot) for part in content)
+        search = listed and not any(isinstance(part, MediaPlaceholder) for part in content)
         return _split(content, listed, context) if search else content
     if any(isinstance(part, dict) and (part.get("path") or part.get("frames")) for part in parts):
         return content  # mmprep's own form, in which order alone counts.
@@ -164,10 +164,11 @@ def read_parts(
     for item in media:
         by_kind.setdefault(item.kind, []).append(item)  # type: ignore[arg-type]
     pieces = _split([part for part in content if not isinstance(part, Media)], by_kind, context)
-    marked = [part.kind for part in pieces if isinstance(part, MediaSlot)]
+    marked = [part.kind for part in pieces if isinstance(part, MediaPlaceholder)]
     if sorted(marked) == sorted(item.kind for item in media):
         return [
-            by_kind[part.kind].pop(0) if isinstance(part, MediaSlot) else part for part in pieces
+            by_kind[part.kind].pop(0) if isinstance(part, MediaPlaceholder) else part
+            for part in pieces
         ]
     if any(mark in text for text in texts for mark in _XTUNER):
         raise BadSample(
@@ -214,7 +215,7 @@ def _part(part: Any, context: ParseContext) -> Any:
     return result
 
 
-def _media(name: str, fields: dict[str, Any], context: ParseContext) -> AnyMedia | MediaSlot:
+def _media(name: str, fields: dict[str, Any], context: ParseContext) -> AnyMedia | MediaPlaceholder:
     """Removes from `fields` those that it reads."""
     kind, is_native = _KINDS[name], "path" in fields
     for key in (name, f"{kind}_url", "source"):
@@ -232,7 +233,7 @@ def _media(name: str, fields: dict[str, Any], context: ParseContext) -> AnyMedia
             "a part names an uploaded file by 'file_id'; give its path or data instead"
         )
     else:
-        return MediaSlot(kind)
+        return MediaPlaceholder(kind)
 
     media: AnyMedia
     if kind == "video":
