@@ -142,11 +142,11 @@ class MediaPlaceholder(Struct, gc=False):
 
 
 def split_placeholders(text: str, listed: ListedMedia, context: ParseContext) -> list[Any]:
-    """Text and slots. The newline that sets off leading or trailing placeholders goes with them:
+    """Text and placeholders. The newline that sets off leading or trailing placeholders goes with them:
     it is the dialect's layout, and each chat template has its own.
 
     >>> split_placeholders("<image>\\nColour?", {}, ParseContext())
-    [MediaSlot(kind='image', number=None), Text(text='Colour?', alternatives=())]
+    [MediaPlaceholder(kind='image', number=None), Text(text='Colour?', alternatives=())]
     """
     if "<" not in text or not context.placeholders:
         return [Text(text)]
