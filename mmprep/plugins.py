@@ -8,7 +8,11 @@ from mmprep.errors import SettingsError
 
 
 def load_plugins(
-    group: str, is_valid: Callable[[object], bool], expected: str, name: str | None = None
+    group: str,
+    is_valid: Callable[[object], bool],
+    expected: str,
+    name: str | None = None,
+    skip_broken: bool = False,
 ) -> Iterator[Any]:
     """All of the group in the order of their names, or only those with this `name`."""
     for entry in sorted(entry_points(group=group), key=lambda entry: entry.name):
@@ -17,6 +21,8 @@ def load_plugins(
                 if not is_valid(value := entry.load()):
                     raise TypeError(f"it is not {expected}")
             except Exception as error:  # Another package's code can raise anything.
+                if skip_broken:
+                    continue
                 raise SettingsError(
                     f"{entry.name!r} of {group}, which is registered as {entry.value}, cannot be "
                     f"loaded ({error}); mend or uninstall its package"

@@ -4,10 +4,12 @@ import re
 import sys
 import time
 from datetime import timedelta
+from typing import TYPE_CHECKING
 
-from mmprep.format.manifest import Manifest
-from mmprep.inspect.summary import summarise
 from mmprep.jobs.progress import Progress
+
+if TYPE_CHECKING:
+    from mmprep.format.manifest import Manifest
 
 _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
 
@@ -53,7 +55,9 @@ class PlainProgress(Progress):
         for line in lines:
             say(f"  {line}")
 
-    def finished(self, folder: str, manifest: Manifest, seconds: float | None) -> None:
+    def finished(self, folder: str, manifest: "Manifest", seconds: float | None) -> None:
+        from mmprep.inspect.summary import summarise
+
         first, *rest = summarise(folder, manifest)
         say("\n".join([f"{first} ({'current' if seconds is None else f'{seconds:.1f} s'})", *rest]))
 

@@ -12,12 +12,11 @@ import typer
 from mmprep import storage
 from mmprep.cli.console import say
 from mmprep.errors import SettingsError
-from mmprep.format.manifest import EncodeManifest
-from mmprep.inspect.outputs import StageOutput, open_output
 from mmprep.jobs.progress import format_bytes
 from mmprep.pack.settings import PackSettings
 
 if TYPE_CHECKING:
+    from mmprep.inspect.outputs import StageOutput
     from mmprep.inspect.terminal import Terminal
 
 
@@ -55,6 +54,8 @@ def inspect(
     ] = None,
 ) -> None:
     """Show what a stage made: counts, rejects, lengths and mixture, or one sample or pack."""
+    from mmprep.inspect.outputs import open_output
+
     output = open_output(folder)
     if jsonl + (id is not None) + (pack is not None) > 1:
         raise SettingsError("give only one of --jsonl, --id and --pack")
@@ -117,11 +118,13 @@ def _write(path: str, data: bytes) -> None:
     say(f"wrote {path} ({format_bytes(len(data))})")
 
 
-def _can_be_planned(output: StageOutput) -> bool:
+def _can_be_planned(output: "StageOutput") -> bool:
+    from mmprep.format.manifest import EncodeManifest
+
     return isinstance(output.manifest, EncodeManifest) and not output.manifest.model.generation
 
 
-def _print_records(output: StageOutput, limit: int | None) -> None:
+def _print_records(output: "StageOutput", limit: int | None) -> None:
     from mmprep.inspect.jsonl import records
 
     for record in islice(records(output.folder, output.finished()), limit):

@@ -104,10 +104,12 @@ class SampleMedia:
     ) -> tuple[MediaItem, dict[str, NDArray[Any]]]:
         """Its entry of `meta.json`, with the fields of `place`, and the tensors to write."""
         tensors, recipe = encoded.tensors, None
-        if self._compact and encoded.plan and encoded.repeatable:
+        frames, decoder = encoded.facts.get("frame_indices"), self._model.settings.video_decoder
+        # A loader can decode a video again only if its part says which frames it kept.
+        repeatable = encoded.repeatable and (frames or self.media[number].kind != "video")
+        if self._compact and encoded.plan and repeatable:
             from mmprep.media.compact import compacted  # Text needs no decoder.
 
-            frames, decoder = encoded.facts.get("frame_indices"), self._model.settings.video_decoder
             tensors, recipe = compacted(
                 self._source(number), tensors, encoded.plan, frames, decoder
             )

@@ -21,7 +21,7 @@ from mmprep.encode.tokens import (
     turn_spans,
     with_prompts,
 )
-from mmprep.format.encoded import EncodedDocument
+from mmprep.format.encoded import EncodedDocument, with_members
 from mmprep.format.meta import Mark
 from mmprep.models.model import Model
 from mmprep.sample import Sample, Turn
@@ -97,10 +97,10 @@ def _encode_document(
         )
         for number, item, spans, block in zip(numbers, encoded, runs, blocks, strict=True)
     ]
-    spans = turn_spans(tokens, ranges)
+    (items, tensors), spans = with_members(stored), turn_spans(tokens, ranges)
     if model.info.mrope:
         arrays["mrope_position_ids"] = mrope_positions(len(tokens), encoded, runs)
     for array, build in model.token_arrays.items():
-        values = build(tokens.ids, [item for item, _ in stored], spans)
+        values = build(tokens.ids, items, spans)
         arrays[array.name] = family_array(array, values, len(tokens))
-    return EncodedDocument.of(sample, role, spans, arrays, stored)
+    return EncodedDocument.of(sample, role, spans, arrays, items, tensors)

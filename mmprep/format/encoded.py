@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from mmprep import storage
@@ -71,20 +72,16 @@ class EncodedDocument:
         role: str | None,
         turns: list[TurnSpans],
         arrays: Mapping[str, NDArray[Any]],
-        media: Sequence[tuple[MediaItem, Mapping[str, NDArray[Any]]]],
+        media: list[MediaItem],
+        tensors: list[ArrayMember],
     ) -> Self:
-        """`media` are the items with their tensors, which become their `members` here."""
-        tokens, tensors = token_members(arrays), []
-        for number, (item, stored) in enumerate(media):
-            for name, values in stored.items():
-                tensors.append(ArrayMember.of(media_file(number, name), values))
-                item.members[name] = tensors[-1].member
+        tokens = token_members(arrays)
         group = digest([sample.source, sample.record]) if role else None
         document = Document(
             sample.id, sample.source, sample.record, group, role, sample.extra, turns
         )
         members = {name: array.member for name, array in tokens.items()}
-        meta = Meta([document], [item for item, _ in media], members)
+        meta = Meta([document], media, members)
         targets = int(np.count_nonzero(arrays["labels"] != IGNORE))
         return cls(meta, list(tokens.values()), tensors, len(arrays["input_ids"]), targets)
 
@@ -109,6 +106,18 @@ class EncodedDocument:
             head_size=head_size,
             size=tar.size - offset,
         )
+
+
+def with_members(
+    media: Sequence[tuple[MediaItem, Mapping[str, NDArray[Any]]]],
+) -> tuple[list[MediaItem], list[ArrayMember]]:
+    """A document's items with their tensors listed as `members`, and those to write."""
+    items, written = [], list[ArrayMember]()
+    for number, (item, tensors) in enumerate(media):
+        arrays = {name: ArrayMember.of(media_file(number, name), v) for name, v in tensors.items()}
+        items.append(replace(item, members={name: a.member for name, a in arrays.items()}))
+        written += arrays.values()
+    return items, written
 
 
 def is_nameless(source: str) -> bool:

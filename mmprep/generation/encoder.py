@@ -7,7 +7,7 @@ import numpy as np
 
 from mmprep.errors import BadSample, SettingsError
 from mmprep.format import generation as kinds
-from mmprep.format.encoded import EncodedDocument
+from mmprep.format.encoded import EncodedDocument, with_members
 from mmprep.format.meta import IGNORE, MediaItem
 from mmprep.format.model import ModelInfo
 from mmprep.generation.captions import clean_caption
@@ -83,7 +83,9 @@ class GenerationEncoder:
             arrays[f"ids-{number}"], arrays[f"lengths-{number}"] = tokenizer.encode(captions, notes)
         if arrays:
             items.insert(0, (MediaItem.unwritten(kinds.CAPTIONS, "", None), arrays))
-        return EncodedDocument.of(sample, role, [], self._token_arrays(arrays), items)
+        return EncodedDocument.of(
+            sample, role, [], self._token_arrays(arrays), *with_members(items)
+        )
 
     def _token_arrays(self, captions: Tensors) -> Tensors:
         """Every record of the format has ids and labels. No loader reads these: they are the first

@@ -1,6 +1,9 @@
 """What a run tells whoever watches it."""
 
-from mmprep.format.manifest import Manifest
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from mmprep.format.manifest import Manifest
 
 
 def format_bytes(size: float) -> str:
@@ -27,5 +30,5 @@ class Progress:
     def advise(self, lines: list[str]) -> None:
         """Remarks, such as the output's likely size, or what would have saved the rejects."""
 
-    def finished(self, folder: str, manifest: Manifest, seconds: float | None) -> None:
+    def finished(self, folder: str, manifest: "Manifest", seconds: float | None) -> None:
         """A stage is complete. `seconds` is None if its output was current already."""

@@ -62,13 +62,13 @@ def status_of(job: Job, state: FolderState, options: RunOptions, keep_current: b
         return Status("resume", "it is unfinished")
     if options.overwrite and not keep_current:
         return afresh("--overwrite is given")
-    if state.lacks_files:
-        return afresh("files are missing from it")
     # Media is no part of a job, so only the user can tell that missing files have come.
     if options.retry_rejects and options.overwrite and lacks_media(state.manifest):
         return afresh("its missing media is looked for again")
     if options.retry_rejects and RETRIED & state.manifest.reasons.keys():
         return Status("resume", "it has rejects to try again")
+    if state.lacks_files:
+        return afresh("files are missing from it")
     return Status("keep", "it is current")
 
 

@@ -63,8 +63,11 @@ class Family:
     """For `export` and `verify`: a kind's pixel or tile budgets as the processor takes them."""
     export: Callable[[ModelInfo, ModelSettings, Any], Iterable[str]] = lambda *_: ()
     """Writes further budgets into a processor, and gives the names of those that it then obeys."""
-    check: Callable[[ModelInfo, Any], Iterable[Comparison]] = tile_comparisons
-    """For `PackedDataset.check`: what must agree between the shards and a model's config."""
+    check: Callable[[ModelInfo, Any], Iterable[Comparison]] | None = None
+    """For `PackedDataset.check`: what must agree between the shards and a model's config.
+
+    By default, what a built-in family of the same model type compares, or else the size of tiles.
+    """
     spare_tokens: Mapping[str, int] = field(default_factory=dict, compare=False)
     """By model type, how many tokens end its published tokenizer and have no embeddings."""
     reference: Callable[[dict[str, Any]], dict[str, Any]] = lambda media: media

@@ -32,7 +32,7 @@ class Renderer:
     anywhere: tuple[int, ...] = ()
     """The ids of `original.anywhere`."""
     notes: tuple[str, ...] = ()
-    """What holds for every sample in this form."""
+    """What holds for every sample that it renders."""
 
 
 @dataclass(frozen=True)

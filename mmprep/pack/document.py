@@ -52,7 +52,7 @@ class StoredDocument(Record):
         for array in model.document_arrays:
             if array.padding is not None:
                 continue
-            positions, cursor = tokens[array.name], 0
+            positions, cursor = tokens[array.name], self.tokens[array.name].min()
             for piece in np.split(positions, np.flatnonzero(np.diff(kept) > 1) + 1, axis=-1):
                 piece += cursor - piece.min()
                 cursor = piece.max() + 1

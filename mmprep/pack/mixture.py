@@ -56,7 +56,7 @@ class Input:
 
     @classmethod
     def open(cls, folder: str, weight: float = 1.0, **fields: Any) -> Self:
-        """`own` are the fields after `manifest`."""
+        """`fields` are those after `manifest`."""
         if not 0 <= weight <= MAX_WEIGHT:
             raise SettingsError(
                 f"{folder} has the weight {weight}; give one from 0 to {MAX_WEIGHT:,}"

@@ -8,7 +8,8 @@ from torch import nn
 from mmprep.errors import SettingsError
 from mmprep.format.layouts.base import Comparison
 from mmprep.format.model import ModelInfo
-from mmprep.models.families import TEXT, all_families, family_named
+from mmprep.models.families import FAMILIES, TEXT, family_named
+from mmprep.models.family import tile_comparisons
 
 
 def check_model(folder: str, info: ModelInfo, model: nn.Module) -> None:
@@ -60,7 +61,9 @@ def _vocabulary(info: ModelInfo, model: nn.Module, config: Any) -> Iterator[str]
         )
         return
     model_type = getattr(config, "model_type", "")
-    spare = max(family.spare_tokens.get(model_type, 0) for family in (*all_families(), TEXT))
+    spare = max(
+        family.spare_tokens.get(model_type, 0) for family in (family_named(info.family), TEXT)
+    )
     least = info.vocab_size - spare
     # Many tables are padded, to a multiple that suits the hardware.
     if not least <= rows <= info.vocab_size * 1.1 + 1024:
@@ -74,7 +77,9 @@ def _comparisons(info: ModelInfo, config: Any) -> Iterator[Comparison]:
         if not (kind == "video" and image and image.token_id == layout.token_id):
             theirs = getattr(config, f"{kind}_token_id", None)
             yield f"the {kind} placeholder's id", layout.token_id, theirs
-        yield from layout.comparisons(kind, config)
+        yield from layout.comparisons(kind, config, info.processor.get(kind, {}))
     # A composed model may run a tower at any size, and pool its features in any way.
     if info.model_type and config is not None:
-        yield from family_named(info.family).check(info, config)
+        ours = (family for family in FAMILIES if info.model_type in family.model_types)
+        checks = (family.check for family in (family_named(info.family), *ours) if family.check)
+        yield from next(checks, tile_comparisons)(info, config)

@@ -159,12 +159,14 @@ def _batch(
 
 
 def _padded(stored: Tensor, array: TokenArray, length: int, width: int) -> Tensor:
-    """On the left to `width`. The tokens of a header that was not stored count as padding."""
+    """On the left to `width`. A header that was not stored goes on from the text before it."""
     values = torch.full(array.shape(width), array.padding or 0, dtype=torch.int64, device="cpu")
     start, known = width - length, stored.shape[-1]
     values[..., start : start + known] = stored
     if array.padding is None and known:
         values[..., start + known :] = stored.max() + 1 + torch.arange(length - known, device="cpu")
+    elif known:
+        values[..., start + known :] = stored[..., -1:]
     return values
 
 

@@ -51,7 +51,7 @@ def pack_problems(meta: Meta, arrays: Arrays, manifest: PackManifest) -> Iterato
     elif not all(0 < length <= room for length, room in zip(lengths, padded, strict=True)):
         yield "a length is not from 1 to its padded length"
     else:
-        tokens = {name: arrays[name] for name in shapes if not name.endswith("seqlens")}
+        tokens = {array.name: arrays[array.name] for array in manifest.model.row_arrays}
         models = [manifest.model, *(source.model for source in manifest.sources[1:])]
         yield from _each_document(meta, tokens, lengths, padded, models)
 
@@ -212,7 +212,11 @@ def _mrope_problems(positions: NDArray[Any], media: Numbered, model: ModelInfo) 
     cursor = np.append(0, np.maximum.accumulate(positions.max(axis=0))[:-1] + 1)
     expected = np.tile(cursor, (3, 1))
     for _, item in media:
-        if not (grid := model.media[item.kind].merged_grid(item)):
+        layout = model.media[item.kind]
+        if not (grid := layout.merged_grid(item)):
+            # Sound counts on as text does. How other pictures count is their layout's own matter.
+            for _, start, size in item.spans if layout.holds == "pictures" else ():
+                expected[:, start : start + size] = positions[:, start : start + size]
             continue
         rows, columns = grid
         for _, start, size in item.spans:

@@ -41,6 +41,7 @@ RETRY = {"retry_rejects": True}
             "replace",
             "replace",
         ),
+        (replace(DONE, manifest=manifest(crash=1), lacks_files=True), RETRY, "resume", "resume"),
         (BEGUN, {"overwrite": True}, "resume", "resume"),
         (replace(BEGUN, other_plan=True), {}, "replace", "replace"),
         (replace(BEGUN, job=OTHER, has_work=False), {}, "make", "make"),

@@ -1,5 +1,6 @@
 """A family with a new layout and new per-token arrays, from one file of another package."""
 
+import copy
 import importlib
 import json
 import os
@@ -8,6 +9,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from msgspec.structs import force_setattr
 from PIL import Image
 
 from mmprep import Collator, PackedDataset, prompt_batches
@@ -16,7 +18,7 @@ from mmprep.format.layouts import Layout
 from mmprep.format.model import TokenArray
 from mmprep.models.families import all_families
 from mmprep.verify.command import verify
-from tests.support.media import write_image
+from tests.support.media import write_image, write_video
 from tests.support.pipeline import (
     ROOT,
     chat,
@@ -97,7 +99,7 @@ def test_the_batch_has_its_tensors_and_its_arrays_with_their_padding(
         )
         assert (numbers[length:] == -1).all()
     assert padded != lengths
-    assert torch.equal(batch["counters"], batch["position_ids"].expand(2, 1, -1))
+    assert torch.equal(batch["counters"], 1 + batch["position_ids"].expand(2, 1, -1))
 
 
 def test_every_kind_of_batch_keeps_the_arrays_beside_their_tokens(shards, stripes, standin):
@@ -113,7 +115,7 @@ def test_every_kind_of_batch_keeps_the_arrays_beside_their_tokens(shards, stripe
     for batch in (batches[0], prompts.inputs):
         mask = batch["attention_mask"]
         assert (batch["image_numbers"][mask == 0] == -1).all()
-        assert torch.equal(batch["counters"][1][mask == 1], (mask.cumsum(1) - 1)[mask == 1])
+        assert torch.equal(batch["counters"][1][mask == 1], mask.cumsum(1)[mask == 1])
     with pytest.raises(SettingsError, match="positions each placeholder"):
         Collator(dataset, collapse=True)
 
@@ -126,7 +128,63 @@ def test_a_dummy_and_a_cut_keep_the_arrays_right(stripes, work, tmp_path):
     batch = Collator(dataset, dummy_media=True)(dataset[0])
     assert batch["stripe_values"].shape == (1, 12)
     assert batch["image_numbers"][0].tolist() == [0] * 64 + [1]
-    assert batch["counters"][1, 0].tolist() == [*range(64), 0]
+    assert batch["counters"][1, 0].tolist() == [*range(1, 65), 0]
+
+
+def test_a_header_that_was_not_stored_is_text_and_not_padding(shards, stripes):
+    dataset = PackedDataset(shards)
+    force_setattr(dataset.manifest.sources[0].model, "prompt_ids", [5, 6])
+    (prompts,) = prompt_batches(dataset)
+    inputs = prompts.inputs
+    assert inputs["input_ids"][:, -2:].tolist() == [[5, 6]] * 3
+    assert inputs["image_numbers"][:, -2:].tolist() == [[0, 0]] * 3
+    assert torch.equal(inputs["counters"][0, :, -1], inputs["attention_mask"].sum(1))
+
+
+def test_parts_that_only_plan_get_boxes_and_the_compact_store(standin, tmp_path, monkeypatch):
+    site = install(tmp_path / "site", "planning", families=["planning = planning:PLANNING"])
+    monkeypatch.syspath_prepend(site)
+    model = str(retyped(standin("llava").path, tmp_path / "model", "llava_next"))
+    photo, video = write_image(tmp_path / "a.jpg", 80, 40), write_video(tmp_path / "a.mp4")
+    records = [chat([("image", photo), "q"], "a"), chat([("video", video), "q"], "a")]
+    records[0]["messages"][1]["content"].append({"type": "box", "box": [20, 10, 40, 40]})
+    batches = []
+    for store in ("decoded", "compact"):
+        folder = encoded(
+            tmp_path / store, records, model, store=store, template="vicuna_v1", strict=True
+        )
+        pack(folder, tmp_path / store / "shards", seq_len=1024)
+        dataset = PackedDataset(tmp_path / store / "shards")
+        batches.append(Collator(dataset)(dataset[0]))
+    assert [row["meta.json"]["media"][0]["encoding"] for row in read_tars(folder)] == [
+        "original"
+    ] * 2
+    assert batches[0]["pixel_values"].shape == (9, 3, 64, 64)
+    assert torch.equal(batches[0]["pixel_values"], batches[1]["pixel_values"])
+    text = standin("llava").tokenizer.decode(batches[0]["input_ids"][0])
+    assert "[0.25, 0.25, 0.5, 1.0]" in text.replace("0.50", "0.5").replace("1.00", "1.0")
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "message"),
+    [
+        ("llava", {"vision_feature_select_strategy": "full"}, "tokens for each image tile is 16"),
+        ("qwen2_5_vl", {"tokens_per_second": 25}, "tokens_per_second is"),
+    ],
+)
+def test_a_family_without_a_check_gets_that_of_its_model_type(
+    name, change, message, standin, tmp_path, monkeypatch
+):
+    """It does so beside a plugin that cannot be loaded, too."""
+    pack(encoded(tmp_path, [chat("q", "a")], standin(name).path), tmp_path / "shards", seq_len=256)
+    dataset, model = PackedDataset(tmp_path / "shards"), copy.deepcopy(standin(name).model)
+    force_setattr(dataset.manifest.model, "family", "another-packages")
+    monkeypatch.syspath_prepend(install(tmp_path / "site", families=["broken = absent:FAMILY"]))
+    dataset.check(model)
+    for config in (model.config, model.config.vision_config):
+        config.update(change)
+    with pytest.raises(SettingsError, match=message):
+        dataset.check(model)
 
 
 def test_verify_holds_it_to_its_own_layout_and_padding(shards, stripes):

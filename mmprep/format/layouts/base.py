@@ -110,7 +110,7 @@ class Layout(Struct, frozen=True, tag_field="layout"):
         """What the model will see. Boxes and points are drawn on the first."""
         return preview_frames(item, read)
 
-    def comparisons(self, kind: str, config: Any) -> Iterator[Comparison]:
+    def comparisons(self, kind: str, config: Any, settings: PartSettings) -> Iterator[Comparison]:
         """For `PackedDataset.check`: what must equal a value of the model's config."""
         return iter(())
 

@@ -83,7 +83,7 @@ class MelWindows(Layout, frozen=True, tag="mel_windows"):
         boundaries = (np.cumsum(valid[:-1]) / sum(valid)).tolist()
         return [HeatMap(levels, f"log-mel spectrogram, {len(valid)} window(s)", boundaries)]
 
-    def comparisons(self, kind: str, config: Any) -> Iterator[Comparison]:
+    def comparisons(self, kind: str, config: Any, settings: PartSettings) -> Iterator[Comparison]:
         if kind == "audio":
             audio = getattr(config, "audio_config", None)
             yield "the number of mel bands", self.bands, getattr(audio, "num_mel_bins", None)

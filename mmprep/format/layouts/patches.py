@@ -77,12 +77,14 @@ class Patches(Layout, frozen=True, tag="patches"):
             raise Misshapen(f"has the grid {item.grid} and cost {item.cost}, but pixels for {grid}")
         return math.prod(grid) // self.merge_size**2
 
-    def comparisons(self, kind: str, config: Any) -> Iterator[Comparison]:
+    def comparisons(self, kind: str, config: Any, settings: PartSettings) -> Iterator[Comparison]:
         vision = getattr(config, "vision_config", None)
         yield f"the {kind} patch size", self.patch_size, config_side(vision, "patch_size")
         yield f"the {kind} merge size", self.merge_size, config_side(vision, "spatial_merge_size")
         frames = config_side(vision, "temporal_patch_size")
         yield f"the {kind} temporal patch size", self.temporal_patch_size, frames
+        if rate := settings.get("tokens_per_second"):
+            yield "tokens_per_second", rate, getattr(vision, "tokens_per_second", None)
 
     def merged_grid(self, item: MediaItem) -> tuple[int, int] | None:
         if not (item.grid and len(item.grid) == 3):

@@ -142,7 +142,7 @@ class MediaPlaceholder(Struct, gc=False):
 
 
 def split_placeholders(text: str, listed: ListedMedia, context: ParseContext) -> list[Any]:
-    """Text and placeholders. The newline that sets off leading or trailing placeholders goes with them:
+    """Text and placeholders. The newline that sets off leading or trailing ones goes with them:
     it is the dialect's layout, and each chat template has its own.
 
     >>> split_placeholders("<image>\\nColour?", {}, ParseContext())

@@ -19,14 +19,17 @@ TEXT = Family("text", spare_tokens={"gemma3_text": 1})  # Its last is <image_sof
 ENTRY_POINTS = "mmprep.families"
 
 
-def all_families() -> list[Family]:
+def all_families(skip_broken: bool = False) -> list[Family]:
     """Those that other packages register come first, so that they can replace ours."""
-    return [
-        *load_plugins(ENTRY_POINTS, lambda value: isinstance(value, Family), "a Family"),
-        *FAMILIES,
-    ]
+    registered = load_plugins(ENTRY_POINTS, _is_family, "a Family", skip_broken=skip_broken)
+    return [*registered, *FAMILIES]
+
+
+def _is_family(value: object) -> bool:
+    return isinstance(value, Family)
 
 
 def family_named(name: str) -> Family:
-    """That of a folder. If its package is not installed here, one without hooks of its own."""
-    return next((family for family in (*all_families(), TEXT) if family.name == name), Family(name))
+    """That of a folder. If its package does not load here, one without hooks of its own."""
+    families = (*all_families(skip_broken=True), TEXT)
+    return next((family for family in families if family.name == name), Family(name))

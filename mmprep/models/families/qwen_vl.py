@@ -1,11 +1,10 @@
 """Qwen2-VL, Qwen2.5-VL and Qwen3-VL: dynamic patches, video and M-RoPE."""
 
-from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
 from mmprep.chat.segments import Placeholder
-from mmprep.format.layouts.base import Comparison, PartSettings
+from mmprep.format.layouts.base import PartSettings
 from mmprep.format.model import ModelInfo
 from mmprep.media.video.sampling import FrameRule
 from mmprep.models.family import Checkpoint, Family
@@ -112,15 +111,10 @@ def _export_qwen3(info: ModelInfo, settings: ModelSettings, processor: Any) -> l
     return set_sampling(videos, video, "qwen3", **_RATE)
 
 
-def _check(info: ModelInfo, config: Any) -> Iterator[Comparison]:
-    if rate := info.processor["video"].get("tokens_per_second"):
-        vision = getattr(config, "vision_config", None)
-        yield "tokens_per_second", rate, getattr(vision, "tokens_per_second", None)
-
-
 def _family(name: str, model_types: tuple[str, ...], **hooks: Any) -> Family:
-    shared: dict[str, Any] = {"size_arguments": _size_arguments, "check": _check}
-    return Family(name, model_types, mrope=True, box_format=name, **shared, **hooks)
+    return Family(
+        name, model_types, mrope=True, box_format=name, size_arguments=_size_arguments, **hooks
+    )
 
 
 QWEN2_VL = _family(

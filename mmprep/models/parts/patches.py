@@ -15,7 +15,7 @@ from mmprep.media.source import name_of
 from mmprep.media.video import VideoHeader
 from mmprep.models.budgets import Budgets
 from mmprep.models.parts.base import Context, EncodedMedia, MediaPart
-from mmprep.models.parts.frames import Frames, timing
+from mmprep.models.parts.frames import Frames
 from mmprep.models.parts.planned import ImagePart, StepsByTensor, VideoPart
 from mmprep.sample import Video
 from mmprep.settings import flag
@@ -101,7 +101,7 @@ class PatchedImage(_Patched, ImagePart):
 
     def plan(self, size: Size, name: str, context: Context) -> EncodedMedia:
         steps = self.steps(size, self._shared(self.max_pixels, context), name)
-        return self._planned(1, steps, 1, source_size=size)
+        return self._planned(1, steps, 1)
 
     def steps(self, size: Size, most: int, name: str) -> Steps:
         _require_aspect(size, name)
@@ -142,7 +142,7 @@ class PatchedVideo(_Patched, VideoPart):
         sampled_fps = count / len(timeline) * timeline.fps
         seconds, rate = self.layout.temporal_patch_size / sampled_fps, self.tokens_per_second
         step = 1.0 if rate is None else float(np.float32(rate) * np.float32(seconds))
-        return self._planned(count, steps, step, seconds_per_grid=seconds, **timing(header))
+        return self._planned(count, steps, step, seconds_per_grid=seconds)
 
     def steps(
         self, size: Size, video: Video, header: VideoHeader, context: Context

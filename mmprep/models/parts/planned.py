@@ -14,7 +14,7 @@ from mmprep.media.source import name_of
 from mmprep.media.video import ChosenFrames, VideoHeader
 from mmprep.media.video.listed import listed_frames
 from mmprep.models.parts.base import Context, EncodedMedia, MediaPart
-from mmprep.models.parts.frames import Frames
+from mmprep.models.parts.frames import Frames, timing
 from mmprep.sample import Media, Video
 
 StepsByTensor = Mapping[str, list[Steps]]
@@ -31,7 +31,8 @@ class ImagePart(MediaPart):
         steps = planned.plan
         assert isinstance(steps, Mapping)
         tensors = render([image.pixels()], planned.shapes, lambda _: steps)
-        return replace(planned, tensors=tensors, orientation=image.orientation)
+        facts = {"source_size": image.size, **planned.facts}
+        return replace(planned, tensors=tensors, facts=facts, orientation=image.orientation)
 
 
 class VideoPart(MediaPart):
@@ -56,7 +57,8 @@ class VideoPart(MediaPart):
             header = frames.header
             planned = self.plan(video, header, context)
             steps = cache(lambda size: self.steps(size, video, header, context))
-            return replace(planned, tensors=render(frames, planned.shapes, steps))
+            tensors = render(frames, planned.shapes, steps)
+            return replace(planned, tensors=tensors, facts=timing(header) | planned.facts)
 
         clip = self.frames.read(video, context, decode)
         # Frames that are images may have been turned, which matters only to a box.
