@@ -73,6 +73,10 @@ class EncodeKeywords(RunKeywords, total=False):
     template_arg: dict[str, Any] | str | Sequence[str]
     add_token: str | Sequence[str]
     allow_token: str | Sequence[str]
+    processor_arg: dict[str, Any] | str | Sequence[str]
+    language: str | None
+    task: Literal["transcribe", "translate"] | None
+    video_sound: bool
     targets: Literal["answers", "last", "all", "original", "after-media"]
     page_images: int | None
     caption_as_answer: bool

@@ -9,7 +9,7 @@ from mmprep import storage
 from mmprep.errors import SettingsError
 
 
-def template_arguments(given: Iterable[str]) -> dict[str, Any]:
+def template_arguments(given: Iterable[str], flag: str = "--template-arg") -> dict[str, Any]:
     """A value is JSON, or else text. Python's spelling of the three constants is taken too.
 
     >>> template_arguments(["enable_thinking=False", "effort=low", 'year="2024"'])
@@ -19,7 +19,7 @@ def template_arguments(given: Iterable[str]) -> dict[str, Any]:
     for pair in given:
         name, equals, value = pair.partition("=")
         if not (equals and name.isidentifier()):
-            raise SettingsError(f"--template-arg {pair} is not NAME=VALUE; write it so")
+            raise SettingsError(f"{flag} {pair} is not NAME=VALUE; write it so")
         try:
             arguments[name] = msgspec.json.decode(constants.get(value, value))
         except msgspec.DecodeError:

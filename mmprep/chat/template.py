@@ -96,8 +96,16 @@ class ChatTemplate:
     video_source: str | None = None
     """Replaces `source` for conversations with a video."""
     now: datetime = field(default_factory=datetime.now)
+    for_tools: "ChatTemplate | None" = None
+    """Replaces it for conversations with tools, which `source` has no place for."""
 
     def render(self, turns: Sequence[Turn], tools: Tools, notes: set[str]) -> list[Segment]:
+        if self.for_tools and (tools or any(t.tool_calls or t.role == "tool" for t in turns)):
+            return self.for_tools.render(turns, tools, notes)
+        # First, since a template without a place for them may fail on an answer that has no text.
+        for name in ("tool_calls", "reasoning_content"):
+            if name not in self.source and any(getattr(turn, name) for turn in turns):
+                raise no_place_for(name)
         plain = self.plain(turns, tools)
         if tools or any(
             t.tool_calls or t.reasoning_content or t.name or t.tool_call_id for t in turns
@@ -131,10 +139,7 @@ class ChatTemplate:
     def _check_fields(
         self, turns: Sequence[Turn], tools: Tools, plain: str, notes: set[str]
     ) -> None:
-        """What belongs to an answer must have a place. The loss of a label is only counted."""
-        for name in ("tool_calls", "reasoning_content"):
-            if name not in self.source and any(getattr(turn, name) for turn in turns):
-                raise no_place_for(name)
+        """The loss of a label is only counted."""
         if tools and "tools" not in self.source:
             notes.add(UNUSED.format("tool definitions"))
         for name in ("name", "tool_call_id"):
@@ -166,9 +171,10 @@ class ChatTemplate:
                 add_generation_prompt=prompt,
             )
         except Exception as error:  # The template is a program of the checkpoint's, not ours.
+            empty = next((n for n, turn in enumerate(turns, 1) if not turn.content), None)
+            fix = f"turn {empty} is empty, so give it a text" if empty else "adapt its turns"
             raise BadSample(
-                "template",
-                f"the chat template refuses this conversation ({error}); adapt its turns",
+                "template", f"the chat template refuses this conversation ({error}); {fix}"
             ) from None
 
     def _message(self, turn: Turn, number: int, marks: TextMarkers) -> dict[str, Any]:

@@ -226,6 +226,9 @@ class Tokenizer:
         rows = np.concatenate(pieces) if len(pieces) > 1 else pieces[0]
         return Tokens(rows[:, 0], rows[:, 1].data, rows[:, 2].data), all_typed
 
+    def decode(self, ids: Sequence[int]) -> str:
+        return str(self._backend.decode(list(ids), skip_special_tokens=False))
+
     def _piece(
         self, text: str, start: int, end: int, literal: Sequence[CharRange]
     ) -> tuple[Rows, set[str]]:

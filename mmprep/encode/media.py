@@ -1,6 +1,6 @@
 """A sample's media: numbered once, then encoded with what each needs to know of the others."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import count
 from typing import Any
 
@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from mmprep.chat.segments import MediaSlot, kind_of
 from mmprep.errors import BadSample, SettingsError
-from mmprep.format.meta import MediaItem
+from mmprep.format.meta import Mark, MediaItem, Span
 from mmprep.media.source import name_of, reference_of
 from mmprep.models.budgets import checked_budgets, count_budgets, record_budgets, wrong_budget
 from mmprep.models.model import Model
@@ -50,6 +50,9 @@ class SampleMedia:
     def kind(self, number: int) -> str:
         return kind_of(self.media[number], self._parts)
 
+    def part(self, number: int) -> MediaPart:
+        return self._parts[self.kind(number)]
+
     def contexts(self, turns: Sequence[Turn]) -> dict[int, Context]:
         """For the media of one numbered document, by their numbers."""
         parts = [part for turn in turns for part in turn.content if not isinstance(part, Text)]
@@ -88,7 +91,7 @@ class SampleMedia:
     def encode(self, number: int, context: Context) -> EncodedMedia:
         key = number, context.images, context.videos, repr(context.prompts)
         if key not in self._done:
-            encoded = self._parts[self.kind(number)].encode(self._source(number), context)
+            encoded = self.part(number).encode(self._source(number), context)
             self._done[key] = encoded
             self._bytes += sum(tensor.nbytes for tensor in encoded.tensors.values())
             if self._bytes > MAX_SAMPLE_BYTES:
@@ -98,6 +101,28 @@ class SampleMedia:
                     "set --total-pixels, --total-tiles or --total-frames",
                 )
         return self._done[key]
+
+    def placed(
+        self,
+        number: int,
+        encoded: EncodedMedia,
+        runs: Sequence[Span],
+        block: Span,
+        ids: NDArray[Any],
+        marks: list[Mark] | None,
+    ) -> Iterator[tuple[MediaItem, dict[str, NDArray[Any]]]]:
+        """The item as it is stored, and then any sound of its own as a second in its block."""
+        token = self.part(number).layout.token_id
+        heard = [run for run in runs if ids[run[0]] != token] if encoded.sound else []
+        own = [(0, *run) for run in runs if not heard or ids[run[0]] == token]
+        item, tensors = self.stored(number, encoded, spans=own, block=(0, *block), marks=marks)
+        yield item, tensors
+        if sound := encoded.sound:
+            place = {"spans": [(0, *run) for run in heard], "block": item.block, "cost": sound.cost}
+            yield (
+                MediaItem.unwritten("audio", item.ref, None, **place, **sound.facts),
+                sound.tensors,
+            )
 
     def stored(
         self, number: int, encoded: EncodedMedia, **place: Any
@@ -113,6 +138,8 @@ class SampleMedia:
             tensors, recipe = compacted(
                 self._source(number), tensors, encoded.plan, frames, decoder
             )
+        elif self._compact and self._model.together:
+            self._notes.add("stored decoded, since only the model's processor makes its tensors")
         kind, ref = self.kind(number), reference_of(self.media[number])
         item = MediaItem.unwritten(kind, ref, recipe, cost=encoded.cost, **place, **encoded.facts)
         return item, tensors
@@ -142,6 +169,12 @@ def _require_supported(media: Media, model: Model, notes: set[str]) -> None:
             "unsupported_media",
             f"{name_of(media)} is a {media.purpose or kind} for generating media, which the "
             f"language model {model.info.name} cannot take; remove it, or add --generate",
+        )
+    if why := model.refused.get(kind):
+        raise BadSample(
+            "unsupported_media",
+            f"{name_of(media)} is {kind}, which mmprep cannot encode exactly for "
+            f"{model.info.name}: {why}; use another model or remove the record",
         )
     if kind not in model.media:
         raise BadSample(

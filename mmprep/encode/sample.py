@@ -9,6 +9,7 @@ from mmprep.chat.segments import text_of, with_ours_apart
 from mmprep.chat.spans import turn_ranges
 from mmprep.chat.targets import find_targets
 from mmprep.encode.conversation import adjusted, prepared, require_encodable
+from mmprep.encode.exchange import encode_exchange
 from mmprep.encode.grounding import note_doubts, with_boxes_as_text
 from mmprep.encode.media import SampleMedia, slots_in
 from mmprep.encode.tokens import (
@@ -17,12 +18,14 @@ from mmprep.encode.tokens import (
     family_array,
     labels,
     mrope_positions,
+    require_embedded,
     tokenise,
     turn_spans,
     with_prompts,
 )
 from mmprep.format.encoded import EncodedDocument, with_members
 from mmprep.format.meta import Mark
+from mmprep.format.model import MROPE_POSITIONS
 from mmprep.models.model import Model
 from mmprep.sample import Sample, Turn
 
@@ -51,6 +54,8 @@ def _encode_document(
     given = turns = [replace(turn, train=False) for turn in turns[:shared]] + turns[shared:]
     tools = sample.tools or model.tools
     require_encodable(turns, tools, model, notes)
+    if model.exchange:
+        return encode_exchange(sample, role, turns, model, media, notes)
 
     # Render the turns, with boxes as text and a placeholder for each item.
     contexts, marks = media.contexts(turns), dict[int, list[Mark]]()
@@ -67,6 +72,8 @@ def _encode_document(
     # Encode the media in the order of the rendering, and tokenise that.
     numbers = [slot.number for slot in slots_in(segment.media for segment in segments)]
     encoded = [media.encode(number, contexts[number]) for number in numbers]
+    if model.together and encoded[1:]:
+        encoded = model.together(model.media, encoded)
     if encoded:
         note_doubts(given, encoded, [contexts[number] for number in numbers], model, notes)
         segments = with_prompts(segments, encoded, renderer, model)
@@ -87,20 +94,21 @@ def _encode_document(
         "input_ids": tokens.ids,
         "labels": labels(tokens, target, blocks),
     }
+    require_embedded(tokens.ids, model)
+    extents = [tokens.span(*block) for block in blocks]
     stored = [
-        media.stored(
-            number,
-            item,
-            spans=[(0, *span) for span in spans],
-            block=(0, *tokens.span(*block)),
-            marks=marks.get(number),
-        )
-        for number, item, spans, block in zip(numbers, encoded, runs, blocks, strict=True)
+        entry
+        for number, item, spans, extent in zip(numbers, encoded, runs, extents, strict=True)
+        for entry in media.placed(number, item, spans, extent, tokens.ids, marks.get(number))
     ]
     (items, tensors), spans = with_members(stored), turn_spans(tokens, ranges)
-    if model.info.mrope:
+    if model.info.mrope and MROPE_POSITIONS not in model.token_arrays:
         arrays["mrope_position_ids"] = mrope_positions(len(tokens), encoded, runs)
     for array, build in model.token_arrays.items():
-        values = build(tokens.ids, items, spans)
-        arrays[array.name] = family_array(array, values, len(tokens))
+        values = arrays[array.name] = family_array(
+            array, build(tokens.ids, items, spans), len(tokens)
+        )
+        for item, (start, length) in zip(encoded, extents, strict=True):
+            for token, value in item.token_values.get(array.name, {}).items():
+                values[start : start + length][tokens.ids[start : start + length] == token] = value
     return EncodedDocument.of(sample, role, spans, arrays, items, tensors)

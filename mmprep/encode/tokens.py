@@ -56,17 +56,17 @@ def tokenise(
             literal.append(extent)
     tokens, typed = model.tokenizer.encode(text, literal, renderer.affixes, sentinels)
     if typed:
-        _note_typed(typed, model.tokenizer, notes)
+        note_typed(typed, model.tokenizer, notes)
     return tokens, blocks
 
 
-def _note_typed(typed: Collection[str], tokenizer: Tokenizer, notes: set[str]) -> None:
+def note_typed(typed: Collection[str], tokenizer: Tokenizer, notes: set[str]) -> None:
     """Name the control tokens that were kept as text, with the flag for those that can be live."""
     if fixed := sorted(token for token in typed if token not in tokenizer.allowable):
         notes.add(f"control token in the text, kept as text: {' '.join(fixed[:_MOST_NAMED])}")
     if free := sorted(token for token in typed if token in tokenizer.allowable):
         flags = " ".join(f"--allow-token {shlex.quote(token)}" for token in free[:_MOST_NAMED])
-        more = " and so on" * (len(free) > _MOST_NAMED)
+        more = " and so on, or --allow-token '*' for all" * (len(free) > _MOST_NAMED)
         notes.add(f"control token in the text, kept as text; if it is meant, add {flags}{more}")
 
 
@@ -177,3 +177,16 @@ def family_array(array: TokenArray, values: NDArray[Any], length: int) -> NDArra
             f"numbers of 32 bits and the shape {list(array.shape(length))} are needed; mend it"
         )
     return values
+
+
+def require_embedded(ids: NDArray[np.int64], model: Model) -> None:
+    """A tokenizer may end in tokens that its model has no embeddings for."""
+    info = model.info
+    if not info.embeddings or ids.max() < info.embeddings:
+        return
+    fine = {*info.added_tokens.values(), *(layout.token_id for layout in info.media.values())}
+    if lacking := set(ids[ids >= info.embeddings].tolist()) - fine:
+        token = model.tokenizer.decode([min(lacking)])
+        raise BadSample(
+            "bad_record", f"it holds {token}, which the model has no embedding for; remove it"
+        )

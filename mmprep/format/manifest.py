@@ -9,12 +9,12 @@ from msgspec import Struct, field
 
 from mmprep import storage
 from mmprep.errors import RunError, SettingsError
-from mmprep.format.model import LAYOUT, TOKEN_ARRAYS, ModelInfo
+from mmprep.format.model import BATCHING, LAYOUT, TOKEN_ARRAYS, ModelInfo
 
 FORMAT = 1
 MANIFEST = "manifest.json"
 _ASKED_SINGLY = 4
-FEATURES = frozenset([TOKEN_ARRAYS])
+FEATURES = frozenset([TOKEN_ARRAYS, BATCHING])
 """The entries of a manifest's `requires` list that this release can honour, besides layouts."""
 
 

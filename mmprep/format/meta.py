@@ -89,6 +89,8 @@ class MediaItem(Struct, omit_defaults=True):
     """The boxes and points that the text states of this item."""
     recipe: DecodeRecipe | None = None
     """If `encoding` is `original`."""
+    with_sound: bool = False
+    """Of a video: the next item is its own sound, with the same `block` and `spans` between its."""
 
     @classmethod
     def unwritten(

@@ -1,18 +1,22 @@
 """What a folder says of the model that it is for: all that a reader needs, without its files."""
 
 from collections.abc import Sequence
+from itertools import combinations
 from typing import TYPE_CHECKING, Any
 
 import msgspec
 from msgspec import UNSET, Struct, UnsetType
 
+from mmprep.format.batching import Batching
 from mmprep.format.generation import GenerationInfo
 from mmprep.format.layouts import Layout, layout_type
 from mmprep.format.meta import IGNORE, MediaItem
 
 TOKEN_ARRAYS = "token-arrays"
+BATCHING = "batching"
 LAYOUT = "layout:"
-"""In a manifest's `requires`: a family's own per-token arrays, and before a tag its own layout."""
+"""In a manifest's `requires`: a family's own per-token arrays, batches that are not plainly packed,
+and before its tag a layout."""
 _FIRST_LAYOUTS = {"tiles", "patches", "mel_windows"}
 """Those that every reader knows."""
 
@@ -41,6 +45,9 @@ class TokenArray(Struct, frozen=True):
 POSITIONS = TokenArray("position_ids", None)
 """Only rows have it. To a model, any other step than 1 would begin a new document."""
 MROPE_POSITIONS = TokenArray("mrope_position_ids", None, axes=3)
+MROPE_FRACTIONS = TokenArray("mrope_fractions", axes=3)
+"""For a model whose positions are no whole numbers: what to add to those, in `FRACTION`s."""
+FRACTION = 2.0**-24
 
 
 class ModelInfo(Struct, frozen=True):
@@ -68,6 +75,10 @@ class ModelInfo(Struct, frozen=True):
     """What the template writes after a user's turn to ask for an answer."""
     token_arrays: tuple[TokenArray, ...] | UnsetType = UNSET
     """The family's own. Without any, the field is not written, as in older folders."""
+    batching: Batching | UnsetType = UNSET
+    """Not written where `models.isolation.batching_of` finds plain packing without it."""
+    embeddings: int | UnsetType = UNSET
+    """Set if the checkpoint has fewer than its tokenizer has tokens. No text has the others."""
 
     def __post_init__(self) -> None:
         stored: dict[str, Any] = self.media
@@ -94,7 +105,24 @@ class ModelInfo(Struct, frozen=True):
     def requires(self) -> list[str]:
         """What an older reader would misread."""
         tags = sorted({layout.tag() for layout in self.media.values()} - _FIRST_LAYOUTS)
-        return [LAYOUT + tag for tag in tags] + [TOKEN_ARRAYS] * bool(self.family_arrays)
+        features = {TOKEN_ARRAYS: self.family_arrays, BATCHING: self.batching}
+        return [LAYOUT + tag for tag in tags] + [name for name, used in features.items() if used]
+
+    @property
+    def has_conflicts(self) -> bool:
+        """Whether `conflict` can find any."""
+        layouts = self.media.values()
+        shared = len({m.token_id for m in layouts}) < len({m.values_key for m in layouts})
+        return shared or any(type(m).conflict is not Layout.conflict for m in layouts)
+
+    def conflict(self, documents: Sequence[Sequence[MediaItem]]) -> str | None:
+        """What the model cannot take in one batch, given each document's items."""
+        present = {item.kind: self.media[item.kind] for items in documents for item in items}
+        for (kind, layout), (other, second) in combinations(present.items(), 2):
+            # It would put the features of each at the placeholders of both.
+            if layout.token_id == second.token_id and layout.values_key != second.values_key:
+                return f"{kind} and {other}"
+        return next(filter(None, (layout.conflict(documents) for layout in present.values())), None)
 
     def stands_alone(self, media: Sequence[MediaItem]) -> bool:
         """Whether these items of a document mean the same to the model without its others."""

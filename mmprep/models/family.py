@@ -6,15 +6,25 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from mmprep.chat.tokenizer import Affixes
+from mmprep.format.batching import Batching
 from mmprep.format.layouts import Tiles
 from mmprep.format.layouts.base import Comparison, PartSettings, config_side
 from mmprep.format.meta import MediaItem, TurnSpans
 from mmprep.format.model import ModelInfo, TokenArray
-from mmprep.models.parts.base import MediaPart
+from mmprep.models.exchange import Exchange
+from mmprep.models.parts.base import EncodedMedia, MediaPart
 from mmprep.models.settings import ModelSettings
 
 BuildArray = Callable[[NDArray[Any], Sequence[MediaItem], Sequence[TurnSpans]], NDArray[Any]]
 """A per-token array, from a document's ids, media and turns. Workers must be able to import it."""
+
+Together = Callable[[Mapping[str, MediaPart], Sequence[EncodedMedia]], list[EncodedMedia]]
+"""Given the parts and a document's items, those as they are beside each other."""
+
+
+class NoFastPath(Exception):
+    """Raised by a family's `media`, for a checkpoint that its own processor must encode."""
 
 
 class Incomparable(Exception):
@@ -72,3 +82,24 @@ class Family:
     """By model type, how many tokens end its published tokenizer and have no embeddings."""
     reference: Callable[[dict[str, Any]], dict[str, Any]] = lambda media: media
     """For `verify`: adapts the media arguments of the processor. May raise `Incomparable`."""
+    unneeded: tuple[str, ...] = ()
+    """For `verify`: outputs of the processor that the model reads, but does as well without."""
+    batching: Callable[[Any], Batching | None] = lambda config: None
+    """How its models are batched, if the types that were tried do not tell."""
+    processors: tuple[str, ...] = ()
+    """The classes of its processor and of that one's parts. Other types with them may use it."""
+    settings: tuple[str, ...] = ()
+    """Those of `FOR_SOME` that it takes."""
+    configured: Callable[[dict[str, MediaPart], ModelSettings], dict[str, MediaPart]] = (
+        lambda parts, settings: parts
+    )
+    """Applies those settings to the parts, once they have their budgets."""
+    exchange: Callable[[Checkpoint, ModelSettings], Exchange] | None = None
+    """For a model that holds no chat."""
+    together: Together | None = None
+    affixes: Affixes | None = None
+    """What its processor puts around a chat, if that is not what the tokenizer does."""
+    refused: Mapping[str, str] = field(default_factory=dict, compare=False)
+    """By kind, why media that the model takes cannot be encoded."""
+    budget_advice: str = ""
+    """How else its media is limited, for messages."""

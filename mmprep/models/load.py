@@ -7,20 +7,22 @@ from typing import Any
 
 import msgspec
 import transformers
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from mmprep import storage
 from mmprep.chat.boxes import BOX_FORMATS
 from mmprep.chat.options import read_tools
 from mmprep.chat.template import ChatTemplate
 from mmprep.errors import SettingsError
+from mmprep.format.batching import PACKED, Batching
 from mmprep.format.layouts import Layout, layout_type
 from mmprep.format.manifest import digest
-from mmprep.format.model import ModelInfo
+from mmprep.format.model import MROPE_POSITIONS, ModelInfo
 from mmprep.models.budgets import Budgets
 from mmprep.models.composed import composed_media
-from mmprep.models.families import TEXT, all_families
+from mmprep.models.detect import detect
+from mmprep.models.families import FAMILIES, TEXT
+from mmprep.models.families.generic import GENERIC
 from mmprep.models.family import Checkpoint, Family
+from mmprep.models.isolation import batching_for, batching_of, decoder_of, known_obstacle
 from mmprep.models.model import Model, Renderer
 from mmprep.models.parts.base import MediaPart
 from mmprep.models.parts.patches import PatchedImage
@@ -34,9 +36,15 @@ from mmprep.models.pretrained import (
     require_usable,
 )
 from mmprep.models.renderers import make_renderers, prompt_ids, spelled_out
-from mmprep.models.settings import FOR_TOWERS, ModelSettings
+from mmprep.models.settings import FOR_SOME, FOR_TOWERS, ModelSettings
 from mmprep.settings import Inapplicable, as_saved, flag
 
+_MOST_SPARE = 256
+"""Tokens that a tokenizer may have beyond its model's embeddings. More mean a wrong config."""
+_FOR_CHATS = (
+    *("system", "system_mode", "tools", "template_arg", "caption_as_answer", "targets"),
+    *("page_images", "media_position", "placeholders", "image_start_end", "box_format", "box_grid"),
+)
 SENTINELS = {"image": -200, "video": -300, "audio": -400, "speech": -500}
 _ARRAY_NAME = re.compile(r"[a-z][a-z0-9_]{0,47}")
 """It becomes part of a tar member's name, and WebDataset lowers those."""
@@ -64,22 +72,30 @@ def load_with_checkpoint(name: str, settings: ModelSettings) -> tuple[Model, Che
         mrope = isinstance(media.get("image"), PatchedImage)
         family = Family(settings.preset or "composed", mrope=mrope, box_format=preset.box_format)
     else:
-        checkpoint, family = _detect(name)
+        checkpoint, family, media = detect(name, settings)
         what = f"{name} ({family.name}); it is for a model with a --vision-tower"
         inapplicable = dict.fromkeys(FOR_TOWERS, what)
-        media = family.media(checkpoint)
     hf_tokenizer = checkpoint.tokenizer
     require_usable(hf_tokenizer, name)
     media = {kind: part.within(preset.budgets).within(settings) for kind, part in media.items()}
-    inapplicable |= _inapplicable_to_parts(media, f"{name} ({family.name})")
-    media, added = _with_ids(media, hf_tokenizer, settings, preset, name)
+    media, exchange = family.configured(media, settings), family.exchange
+    inapplicable |= _inapplicable_to_family(family, media, f"{name} ({family.name})")
+    added: dict[str, int] = {}
+    if not exchange:
+        media, added = _with_ids(media, hf_tokenizer, settings, preset, name)
+    embeddings = _embeddings(checkpoint.config, len(hf_tokenizer))
     added |= add_tokens(hf_tokenizer, settings.add_token)
 
     placeholders = {kind: part.placeholder for kind, part in media.items()}
     chat, document, unrendered = make_renderers(
-        name, checkpoint, family, placeholders, settings, preset
+        name,
+        checkpoint,
+        family,
+        placeholders,
+        settings.replace(template="none") if exchange else settings,
+        preset,
     )
-    inapplicable |= unrendered
+    inapplicable = unrendered | inapplicable if exchange else inapplicable | unrendered
     tokenizer = make_tokenizer(hf_tokenizer, chat, media, settings)
 
     pad_id = (
@@ -101,8 +117,15 @@ def load_with_checkpoint(name: str, settings: ModelSettings) -> tuple[Model, Che
         processor={kind: as_saved(part.describe()) for kind, part in media.items()},
         added_tokens=added,
         settings=settings.changed(),
-        token_arrays=tuple(family.token_arrays) or msgspec.UNSET,
+        token_arrays=tuple(a for a in family.token_arrays if a != MROPE_POSITIONS) or msgspec.UNSET,
+        embeddings=embeddings,
     )
+    answering = exchange(checkpoint, settings) if exchange else None
+    if answering and answering.prompt_end:
+        info = msgspec.structs.replace(info, prompt_ids=list(answering.prompt_end))
+    batching = _batching(family, checkpoint.config)
+    if batching != PACKED or batching != batching_of(info):
+        info = msgspec.structs.replace(info, batching=batching)
     _require_readable(info)
     boxes = BOX_FORMATS.get(
         settings.box_format or (not settings.points and family.box_format) or ""
@@ -120,8 +143,28 @@ def load_with_checkpoint(name: str, settings: ModelSettings) -> tuple[Model, Che
         notes,
         inapplicable,
         family.token_arrays,
+        answering,
+        family.together,
+        family.refused,
+        family.budget_advice,
     )
     return model, checkpoint
+
+
+def _batching(family: Family, config: Any) -> Batching:
+    """A composed model's trainer, or a family of another package, answers for what is untried."""
+    if config is None:
+        return PACKED
+    batching = family.batching(config) or batching_for(config)
+    ours = family.name in {built_in.name for built_in in (*FAMILIES, TEXT, GENERIC)}
+    return batching if ours or family.batching(config) or known_obstacle(config) else PACKED
+
+
+def _embeddings(config: Any, tokens: int) -> int | msgspec.UnsetType:
+    rows = getattr(decoder_of(config), "vocab_size", None)
+    return (
+        rows if isinstance(rows, int) and tokens - _MOST_SPARE <= rows < tokens else msgspec.UNSET
+    )
 
 
 def _require_readable(info: ModelInfo) -> None:
@@ -144,44 +187,24 @@ def _require_readable(info: ModelInfo) -> None:
 
 def _dateless(renderer: Renderer | None) -> object:
     if renderer and isinstance(renderer.template, ChatTemplate):
-        return {**vars(renderer), "template": {**vars(renderer.template), "now": None}}
+        template = {**vars(renderer.template), "now": None}
+        del template["for_tools"]  # Folders that were encoded without it keep their digest.
+        return {**vars(renderer), "template": template}
     return renderer
 
 
-def _detect(name: str) -> tuple[Checkpoint, Family]:
-    families = all_families()  # First, since their packages may teach transformers a model type.
-    files = storage.names_in(name)
-    only_tokenizer = "tokenizer.json" in files and "config.json" not in files
-    config = None if only_tokenizer else pretrained(transformers.AutoConfig, name)
-    family = TEXT if config is None else _family(config, name, families)
-    if family is TEXT:
-        return Checkpoint(config, None, pretrained(transformers.AutoTokenizer, name)), family
-    processor = pretrained(transformers.AutoProcessor, name)
-    if not isinstance(processor, transformers.ProcessorMixin):
-        raise SettingsError(f"--model {name} has no processor; save one into the checkpoint")
-    return Checkpoint(config, processor, processor.tokenizer), family
-
-
-def _family(config: Any, name: str, families: list[Family]) -> Family:
-    for family in families:
-        if config.model_type in family.model_types:
-            return family
-    towers = any(getattr(config, key, None) for key in ("vision_config", "audio_config"))
-    if config.model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and not towers:
-        return TEXT
-    known = ", ".join(kind for family in families for kind in family.model_types)
-    raise SettingsError(
-        f"--model {name} is of type {config.model_type!r}; supported are {known}, and text-only "
-        "language models. Others can be composed with --preset, --vision-tower or --audio-tower. "
-        "For the text encoder of a video generator, add --generate video"
-    )
-
-
-def _inapplicable_to_parts(parts: Mapping[str, MediaPart], model: str) -> Inapplicable:
+def _inapplicable_to_family(
+    family: Family, parts: Mapping[str, MediaPart], model: str
+) -> Inapplicable:
     honoured = list(dict.fromkeys(name for part in parts.values() for name in part.budgets))
     unused = [name for name in Budgets.__struct_fields__ if name not in honoured]
-    others = ", ".join(map(flag, honoured)) or "none"
+    others = ", ".join(filter(None, [*map(flag, honoured), family.budget_advice])) or "none"
     inapplicable = dict.fromkeys(unused, f"{model}; its budgets: {others}")
+    inapplicable |= {name: model for name in FOR_SOME if name not in family.settings}
+    if family.exchange:
+        inapplicable |= dict.fromkeys([*_FOR_CHATS, "template"], f"{model}, which holds no chat")
+    elif family.name == GENERIC.name:
+        inapplicable["placeholders"] = f"{model}, whose own processor writes them"
     for lacking, takes, names in (
         ("video", "video" in parts, ["image_as_video", "video_decoder"]),
         ("media", parts, ["media_position", "placeholders"]),

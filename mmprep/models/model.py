@@ -9,7 +9,8 @@ from mmprep.chat.spans import Framing
 from mmprep.chat.targets import OriginalTargets
 from mmprep.chat.tokenizer import Affixes, Tokenizer
 from mmprep.format.model import ModelInfo, TokenArray
-from mmprep.models.family import BuildArray, Checkpoint, Family
+from mmprep.models.exchange import Exchange
+from mmprep.models.family import BuildArray, Checkpoint, Family, Together
 from mmprep.models.parts.base import Context, EncodedMedia, MediaPart
 from mmprep.models.settings import ModelSettings
 from mmprep.settings import Inapplicable
@@ -51,3 +52,9 @@ class Model:
     inapplicable: Inapplicable = field(default_factory=dict)
     """The settings that it does not take."""
     token_arrays: Mapping[TokenArray, BuildArray] = field(default_factory=dict)
+    exchange: Exchange | None = None
+    """If set, samples are encoded by this, and not by a template."""
+    together: Together | None = None
+    refused: Mapping[str, str] = field(default_factory=dict)
+    budget_advice: str = ""
+    """These three are the family's."""

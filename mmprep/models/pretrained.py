@@ -1,5 +1,6 @@
 """Loading with transformers, and taking over its tokenizer: added, reserved and allowed tokens."""
 
+import re
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -21,6 +22,13 @@ def pretrained(loader: Any, name: str, flag: str = "--model") -> Any:
         return loader.from_pretrained(name, trust_remote_code=False)
     except Exception as error:  # A damaged file in the checkpoint can raise anything.
         cause = " ".join(f"{type(error).__name__}: {error}".split())[:400]
+        if "trust_remote_code" in str(error):
+            raise SettingsError(
+                f"{flag} {name} needs its own code, which mmprep never runs. Give its conversion "
+                "for transformers, whose name often ends in -hf (OpenGVLab/InternVL3-2B-hf), or "
+                "compose it from its tokenizer with --vision-tower or a --preset, such as "
+                "mindspeed-internvl for InternVL's own trainer"
+            ) from None
         raise SettingsError(
             f"{flag} {name} cannot be loaded; give a Hugging Face model that you can access, "
             f"or a checkpoint folder with its config.json. transformers says: {cause}"
@@ -108,7 +116,10 @@ def make_tokenizer(
     reserved.update([hf_tokenizer.bos_token, hf_tokenizer.eos_token, hf_tokenizer.pad_token])
     prompts = "".join(part.example_prompt for part in media.values())
     free = {t for t in tokenizer.controls.values() if t not in reserved and t not in prompts}
+    named = {t for t in free if is_allowed(t, settings.allow_token)}
     for token in settings.allow_token:
+        if token not in known and any(is_allowed(match, [token]) for match in named):
+            continue
         if token not in known:
             near = f"{suggest(token, free)} Or " if free else ""
             raise SettingsError(
@@ -120,5 +131,13 @@ def make_tokenizer(
                 f"--allow-token {token} marks a turn, media or padding, so in the data it would "
                 "break the labels; give turns and media as such, and leave it as text"
             )
-    allowed = free & {*settings.allow_token, *settings.add_token}
+    allowed = named | free.intersection(settings.add_token)
     return replace(tokenizer, allowed=frozenset(allowed), allowable=frozenset(free))
+
+
+def is_allowed(token: str, patterns: Iterable[str]) -> bool:
+    """
+    >>> [is_allowed(token, ["<loc_*>", "[x]"]) for token in ("<loc_7>", "[x]", "x")]
+    [True, True, False]
+    """
+    return any(re.fullmatch(".*".join(map(re.escape, p.split("*"))), token) for p in patterns)

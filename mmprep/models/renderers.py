@@ -1,5 +1,6 @@
 """Choosing how conversations and documents are rendered: by name, by file, or as the checkpoint."""
 
+import json
 import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
@@ -50,7 +51,8 @@ def make_renderers(
     elif choice != "none":
         source = _checkpoint_source(checkpoint, name) if choice == "auto" else _file_source(choice)
         chat = _jinja(choice, source, name, checkpoint, family, placeholders, settings)
-        if settings.tools and "tools" not in variables_of(source):
+        for_tools = isinstance(chat.template, ChatTemplate) and chat.template.for_tools
+        if settings.tools and "tools" not in variables_of(source) and not for_tools:
             inapplicable["tools"] = "a chat template that has no place for them; see --template"
     usual = chat.position if chat else "line" if settings.composed else "inline"
     captions = bool(named and named.captions)
@@ -126,7 +128,11 @@ def _jinja(
     template = ChatTemplate(source, variables | arguments, placeholders)
     if choice == "auto" and has_processor:
         video_source = family.video_template and family.video_template()
-        template = replace(template, content="parts", video_source=video_source)
+        as_parts = replace(template, content="parts", video_source=video_source)
+        writes_media = any(
+            _renders(as_parts, MEDIA_TYPES[k]()) for k in MEDIA_TYPES if k in placeholders
+        )
+        template = as_parts if writes_media else _with_content(template)
     else:
         template = _with_content(template)
     try:
@@ -134,15 +140,18 @@ def _jinja(
     except BadSample as error:
         culprit = f"--model {name}" if choice == "auto" else f"--template {choice}"
         raise SettingsError(f"{culprit} fails on a plain conversation: {error}") from None
+    if choice == "auto" and "tool_calls" not in source:
+        template = replace(template, for_tools=_for_tools(template, framing, tokenizer))
     if arguments:
         _require_read(source, arguments)
     if settings.system_mode == "remove":
-        template = without_default_system(template, framing)
+        tools = template.for_tools and without_default_system(template.for_tools, framing)
+        template = replace(without_default_system(template, framing), for_tools=tools)
     return Renderer(
         template,
         framing,
         # Processors add them to a rendered chat; tokenizers do not.
-        affixes_of(tokenizer) if has_processor else Affixes(),
+        family.affixes or (affixes_of(tokenizer) if has_processor else Affixes()),
         "line" if placeholders and template.content != "parts" else "inline",
         original=OriginalTargets("next token"),
         notes=() if framing.closings else (_NO_END,),
@@ -158,20 +167,38 @@ def _require_read(source: str, arguments: Mapping[str, Any]) -> None:
             raise SettingsError(f"--template-arg {name} is no argument of the template; {others}")
 
 
+def _renders(template: ChatTemplate, *media: Part) -> bool:
+    turns = [Turn("user", [*media, Text("a")]), Turn("assistant", [Text("b")])]
+    with suppress(BadSample):
+        return bool(template.render(turns, None, set()))
+    return False
+
+
 def _with_content(template: ChatTemplate) -> ChatTemplate:
     """With parts if it writes all of this model's placeholders, or else with the text it takes."""
-
-    def renders(candidate: ChatTemplate, *media: Part) -> bool:
-        turns = [Turn("user", [*media, Text("a")]), Turn("assistant", [Text("b")])]
-        with suppress(BadSample):
-            return bool(candidate.render(turns, None, set()))
-        return False
-
     parts, one_part = replace(template, content="parts"), replace(template, content="one part")
     kinds = template.placeholders
-    if kinds and all(kind in MEDIA_TYPES and renders(parts, MEDIA_TYPES[kind]()) for kind in kinds):
+    if kinds and all(
+        kind in MEDIA_TYPES and _renders(parts, MEDIA_TYPES[kind]()) for kind in kinds
+    ):
         return parts
-    return one_part if not renders(template) and renders(one_part) else template
+    return one_part if not _renders(template) and _renders(one_part) else template
+
+
+def tool_source(tokenizer: Any) -> str | None:
+    """A checkpoint may keep its tool calls in the tokenizer's template, or in one of that name."""
+    source = tokenizer.chat_template
+    source = source.get("tool_use") if isinstance(source, dict) else source
+    return source if source and "tool_calls" in source else None
+
+
+def _for_tools(usual: ChatTemplate, framing: Framing, tokenizer: Any) -> ChatTemplate | None:
+    """Only one that opens and closes answers as the usual one does."""
+    if source := tool_source(tokenizer):
+        other = _with_content(ChatTemplate(source, usual.variables, usual.placeholders))
+        with suppress(BadSample):
+            return other if find_framing(other, added_tokens(tokenizer)) == framing else None
+    return None
 
 
 def _checkpoint_source(checkpoint: Checkpoint, name: str) -> str:
@@ -196,9 +223,27 @@ def _file_source(path: str) -> str:
             + suggest(path, [*TEMPLATES, "auto", "none"])
         )
     try:
-        return storage.read(path).decode("utf-8-sig")
+        text = storage.read(path).decode("utf-8-sig")
     except (OSError, UnicodeError) as error:
         raise SettingsError(f"--template {path} cannot be read ({error}); give UTF-8") from None
+    try:
+        saved = json.loads(text)
+    except ValueError as error:
+        if path.lower().endswith(".json"):
+            raise SettingsError(f"--template {path} is no valid JSON ({error}); mend it") from None
+        return text
+    # As in chat_template.json, tokenizer_config.json and processor_config.json.
+    match saved.get("chat_template") if isinstance(saved, dict) else saved:
+        case str(source):
+            return source
+        case [*named]:
+            for entry in named:
+                match entry:
+                    case {"name": "default", "template": str(source)}:
+                        return source
+    raise SettingsError(
+        f"--template {path} is JSON without a `chat_template`; give one that has it, or Jinja"
+    )
 
 
 def prompt_ids(renderer: Renderer, tokenizer: Tokenizer) -> list[int] | None:

@@ -46,8 +46,29 @@ class ModelSettings(Budgets, frozen=True, kw_only=True):
     ] = ()
     allow_token: Annotated[
         tuple[_Token, ...],
-        Meta(description="Let the data use this control token, such as <|box_start|>. Repeatable."),
+        Meta(
+            description="Let the data use this control token, such as <|box_start|>. A * in it "
+            "stands for any text. Repeatable."
+        ),
     ] = ()
+    processor_arg: Annotated[
+        tuple[_Name, ...],
+        also(dict[str, Any]),
+        Meta(
+            description="NAME=VALUE for the checkpoint's own processor, which then encodes the "
+            "media: max_patches=6. Repeatable."
+        ),
+    ] = ()
+    language: Annotated[
+        _Name | None, Meta(description="For Whisper: the language of records that state none.")
+    ] = None
+    task: Annotated[
+        Literal["transcribe", "translate"] | None,
+        Meta(description="For Whisper: the task of records that state none."),
+    ] = None
+    video_sound: Annotated[
+        bool, Meta(description="For the Qwen Omnis: interleave each video with its own sound.")
+    ] = False
     targets: Annotated[
         Literal["answers", "last", "all", "original", "after-media"],
         Meta(
@@ -132,14 +153,14 @@ class ModelSettings(Budgets, frozen=True, kw_only=True):
     ] = "av"
 
     def __post_init__(self) -> None:
-        # A recipe or Python can give these two as what they stand for.
+        # A recipe or Python can give these as what they stand for.
         tools: object = self.tools
-        arguments: object = self.template_arg
         if isinstance(tools, list):
             structs.force_setattr(self, "tools", json.dumps(tools, ensure_ascii=False, default=str))
-        if isinstance(arguments, dict):
-            pairs = [f"{key}={json.dumps(value, default=str)}" for key, value in arguments.items()]
-            structs.force_setattr(self, "template_arg", pairs)
+        for name in ("template_arg", "processor_arg"):
+            if isinstance(given := getattr(self, name), dict):
+                pairs = [f"{key}={json.dumps(value, default=str)}" for key, value in given.items()]
+                structs.force_setattr(self, name, pairs)
         super().__post_init__()
 
     def changed(self) -> dict[str, Any]:
@@ -154,3 +175,5 @@ class ModelSettings(Budgets, frozen=True, kw_only=True):
 
 FOR_TOWERS = "image_mode", "thumbnail", "s2_scale", "tile_tokens", "sam_frames", "points"
 """The settings that only a composed model with a vision tower takes."""
+FOR_SOME = "processor_arg", "language", "task", "video_sound"
+"""Those that only a family takes which lists them."""

@@ -1,6 +1,7 @@
 """An encoded document, and what is left of it after a cut."""
 
 from dataclasses import replace
+from itertools import pairwise
 from typing import Self
 
 import numpy as np
@@ -52,10 +53,14 @@ class StoredDocument(Record):
         for array in model.document_arrays:
             if array.padding is not None:
                 continue
-            positions, cursor = tokens[array.name], self.tokens[array.name].min()
-            for piece in np.split(positions, np.flatnonzero(np.diff(kept) > 1) + 1, axis=-1):
-                piece += cursor - piece.min()
-                cursor = piece.max() + 1
+            # Each piece goes on where the one before it did.
+            whole = self.tokens[array.name]
+            firsts = np.flatnonzero(np.diff(kept, prepend=-2) > 1)
+            cursor = whole.min()
+            for first, stop in pairwise([*firsts, len(kept)]):
+                shift = cursor - whole[..., kept[first]].min()
+                tokens[array.name][..., first:stop] += shift
+                cursor = whole[..., min(kept[stop - 1] + 1, self.length - 1)].min() + shift
 
         def moved(start: int, length: int) -> Span:
             first, stop = np.searchsorted(kept, [start, start + length]).tolist()

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from mmprep import storage
+from mmprep.errors import RunError
 from mmprep.format.meta import MediaItem, Meta
 from mmprep.format.model import POSITIONS, ModelInfo
 from mmprep.format.records import (
@@ -29,6 +30,11 @@ def write_pack(
     settings: PackSettings,
     model: ModelInfo,
 ) -> None:
+    if model.has_conflicts and (conflict := model.conflict([sample.media for sample in samples])):
+        raise RunError(
+            f"{model.name} cannot take {conflict} in one batch; pack them into folders of their "
+            "own, or add --layout rows and give the collator one pack at a time"
+        )
     tokens = token_members(_token_arrays(samples, settings, model))
     media, copies = _media(samples)
     documents = [document for sample in samples for document in sample.meta.documents]

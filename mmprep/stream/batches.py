@@ -1,6 +1,6 @@
 """A row becomes the arguments that each kind of trainer's model takes, and their loss."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
+from mmprep.format.batching import PACKED, Batching
 from mmprep.format.meta import IGNORE
-from mmprep.format.model import ModelInfo
+from mmprep.format.model import FRACTION, MROPE_FRACTIONS, ModelInfo
 from mmprep.stream.parallel.splits import Indices, Split
 from mmprep.stream.row import Row
 
@@ -28,6 +29,8 @@ class RankRow:
     split: Split | None
     expanded: Row
     """What the decoder sees. It is `row`, unless that has its placeholders collapsed."""
+    batching: Batching = PACKED
+    dtype: torch.dtype = torch.float32
 
     @cached_property
     def token_index(self) -> Indices:
@@ -43,7 +46,14 @@ class RankRow:
         return (values.index_select(-1, self.index) if self.split else values).unsqueeze(-2)
 
     def family_arrays(self, arrange: Callable[[Tensor], Tensor]) -> dict[str, Tensor]:
-        return {a.name: arrange(self.row.tokens[a.name]) for a in self.model.family_arrays}
+        arrays = (array for array in self.model.family_arrays if array != MROPE_FRACTIONS)
+        return {array.name: arrange(self.row.tokens[array.name]) for array in arrays}
+
+    @property
+    def mrope_positions(self) -> Tensor:
+        positions = self.row.tokens["mrope_position_ids"]
+        fractions = self.row.tokens.get(MROPE_FRACTIONS.name)
+        return positions if fractions is None else positions + fractions * FRACTION
 
     def counted(self) -> dict[str, Any]:
         return {"num_items_in_batch": count(self.row.targets, self.per_sample)}
@@ -72,8 +82,9 @@ def _inputs(
     batch: dict[str, Any] = {"input_ids": ids, "use_cache": False}
     if rank_row.model.mrope:
         # The plain counter comes first: the model finds the documents' boundaries in it.
-        positions = torch.cat([positions[None], tokens["mrope_position_ids"]])
-        batch["mm_token_type_ids"] = token_types(ids, rank_row.model)
+        positions = torch.cat([positions[None], rank_row.mrope_positions])
+        if rank_row.batching.token_types:
+            batch["mm_token_type_ids"] = token_types(ids, rank_row.model)
     batch["position_ids"] = arrange(positions)
     batch |= rank_row.family_arrays(arrange)
     if not shifted:
@@ -96,23 +107,86 @@ def _hf(rank_row: RankRow) -> dict[str, Any]:
         batch[f"max_length_{side}"] = int(np.diff(offsets).max())
     if rank_row.split:
         batch["token_index"] = rank_row.index[None]
+    if rank_row.batching.masks:
+        batch["attention_mask"] = _layer_masks(rank_row)
+    if rank_row.batching.obstacle:  # It has passed a trial, and such kernels go by this.
+        batch["seq_idx"] = _document_numbers(rank_row.row)[None]
     return batch | more
 
 
-def _padded(rank_row: RankRow) -> dict[str, Any]:
-    """One document a row, with a mask, for trainers that cannot keep packed ones apart."""
-    row = rank_row.row
-    columns = np.arange(max(row.lengths))
-    real = columns < np.array(row.lengths)[:, None]
-    index = row.upload(np.where(real, row.starts()[:-1, None] + columns, 0))
-    mask = row.upload(real)
-    batch = _inputs(rank_row, lambda values: values[..., index], rank_row.per_sample)
+def _document_numbers(row: Row) -> Tensor:
+    return row.upload(np.arange(len(row.lengths)).repeat(row.padded_lengths), torch.int32)
+
+
+def _layer_masks(rank_row: RankRow) -> dict[str, Tensor]:
+    """[1, 1, T, T] for each type of layer: 0 where a token attends, as eager and SDPA take it."""
+    documents = _document_numbers(rank_row.row)
+    places = torch.arange(len(documents), device=documents.device)
+    types = token_types(rank_row.row.tokens["input_ids"], rank_row.model)
+    pictures = (types == _TOKEN_TYPES["image"]) | (types == _TOKEN_TYPES["video"])
+    blocks = (~pictures).cumsum(0)  # The same along a run of placeholders.
+    together, masks = documents[:, None] == documents, {}
+    for name, rule in rank_row.batching.masks.items():
+        seen = places[:, None] >= places
+        if rule.blocks:
+            seen |= (blocks[:, None] == blocks) & pictures[:, None] & pictures
+        if rule.window:
+            seen &= places[:, None] - rule.window < places
+        mask = torch.full(
+            seen.shape, torch.finfo(rank_row.dtype).min, dtype=rank_row.dtype, device=seen.device
+        )
+        masks[name] = mask.masked_fill_(seen & together, 0)[None, None]
+    return masks
+
+
+def _in_rows(
+    row: Row, starts: Indices, lengths: Indices
+) -> tuple[Callable[[Tensor], Tensor], Tensor]:
+    """What gives each of these stretches a row, and the mask of their tokens."""
+    columns = np.arange(lengths.max())
+    real = columns < lengths[:, None]
+    index = row.upload(np.where(real, starts[:, None] + columns, 0))
+    return lambda values: values[..., index], row.upload(real)
+
+
+def _filled(batch: dict[str, Any], mask: Tensor, model: ModelInfo) -> dict[str, Any]:
     padding = {"shift_labels": IGNORE, "loss_weights": 0, "mm_token_type_ids": 0}
-    padding |= {a.name: a.padding for a in rank_row.model.row_arrays if a.padding is not None}
-    for name, value in padding.items():
-        if name in batch:
-            batch[name] = batch[name].masked_fill(mask == 0, value)
+    padding |= {a.name: a.padding for a in model.row_arrays if a.padding is not None}
+    return {
+        name: values.masked_fill(mask == 0, padding[name]) if name in padding else values
+        for name, values in batch.items()
+    }
+
+
+def _padded(rank_row: RankRow) -> dict[str, Any]:
+    """One document a row, with a mask, where packed ones would not stay apart."""
+    row = rank_row.row
+    arrange, mask = _in_rows(row, row.starts()[:-1], np.array(row.lengths))
+    batch = _filled(_inputs(rank_row, arrange, rank_row.per_sample), mask, rank_row.model)
+    if rank_row.batching.obstacle:
+        del batch["position_ids"]
     return batch | {"attention_mask": mask}
+
+
+def encoder_decoder(rank_row: RankRow, prompts: Sequence[int]) -> dict[str, Any]:
+    """`prompts` has how many of each document's tokens are the encoder's.
+
+    Such a model's `labels` are shifted already: they stand where they are predicted.
+    """
+    row, model, lengths = rank_row.row, rank_row.model, np.array(prompts)
+    starts, batch = row.starts()[:-1], dict[str, Any](use_cache=False)
+    if lengths.any():
+        arrange, mask = _in_rows(row, starts, lengths)
+        inputs = {"input_ids": arrange(row.tokens["input_ids"]), **rank_row.family_arrays(arrange)}
+        batch |= _filled(inputs, mask, model) | {"attention_mask": mask}
+    arrange, mask = _in_rows(row, starts + lengths, row.lengths - lengths - 1)
+    decoder = {"input_ids": arrange(row.tokens["input_ids"])}
+    decoder["shift_labels" if rank_row.per_sample else "labels"] = arrange(row.shift_labels())
+    if rank_row.per_sample:
+        decoder["loss_weights"] = arrange(row.loss_weights(per_sample=True))
+        batch |= rank_row.counted()
+    decoder = _filled(decoder, mask, model)
+    return batch | {"decoder_input_ids": decoder.pop("input_ids")} | decoder
 
 
 def _megatron(rank_row: RankRow) -> dict[str, Any]:
@@ -123,7 +197,7 @@ def _megatron(rank_row: RankRow) -> dict[str, Any]:
     real = padded
     if whole.lengths != whole.padded_lengths:
         real = row.upload(np.cumsum([0, *whole.lengths]), torch.int32)
-    positions = row.tokens["mrope_position_ids" if rank_row.model.mrope else "position_ids"]
+    positions = rank_row.mrope_positions if rank_row.model.mrope else row.tokens["position_ids"]
     batch = {
         "tokens": rank_row.local(row.tokens["input_ids"]),
         "labels": rank_row.local(row.shift_labels()).clamp(min=0),
@@ -161,6 +235,8 @@ def batch_loss(
     Without targets the term is 0, and still leads back to every parameter.
     """
     labels = batch["shift_labels"].flatten()
+    if logits.ndim == 3:  # GIT puts those of its image first.
+        logits = logits[:, -batch["shift_labels"].shape[-1] :]
     losses = cross_entropy(logits.flatten(0, -2).float(), labels, reduction="none")
     total = batch["num_items_in_batch"] if total is None else total
     return losses.mul(batch["loss_weights"].flatten()).sum().div(total + (total == 0))

@@ -1,25 +1,26 @@
 """Whether shards fit a model. This reads its config, and does not import transformers."""
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
 from torch import nn
 
 from mmprep.errors import SettingsError
-from mmprep.format.layouts.base import Comparison
+from mmprep.format.batching import OBSTACLES
+from mmprep.format.layouts.base import NO_PLACEHOLDER, Comparison
 from mmprep.format.model import ModelInfo
 from mmprep.models.families import FAMILIES, TEXT, family_named
 from mmprep.models.family import tile_comparisons
+from mmprep.models.isolation import batching_of, batching_with, config_of, decoder_of
 
 
-def check_model(folder: str, info: ModelInfo, model: nn.Module) -> None:
+def check_model(folder: str, info: ModelInfo, model: nn.Module, packed: bool = True) -> None:
     if not isinstance(model, nn.Module):
         raise SettingsError(f"check takes a torch model, not {type(model).__name__}")
     if info.generation:
         raise SettingsError(f"{folder} holds generation data, which is for no one model to check")
-    # Wrappers (PEFT, DDP, FSDP, compile) come before what they wrap, and have its config or none.
-    configs = (getattr(module, "config", None) for module in model.modules())
-    config = next((found for found in configs if hasattr(found, "model_type")), None)
+    config = config_of(model)
     problems = list(_family(info, config)) or [
         *_vocabulary(info, model, config),
         *(
@@ -33,6 +34,18 @@ def check_model(folder: str, info: ModelInfo, model: nn.Module) -> None:
             f"{folder} was encoded for {info.name}, and does not fit this model: "
             f"{'; '.join(problems)}. Load that checkpoint, or encode again with this one as --model"
         )
+    batching = batching_with(info, model)
+    if packed and batching.obstacle and batching != batching_of(info):
+        raise SettingsError(
+            f"{folder} would be packed, which cannot serve this model: "
+            f"{OBSTACLES[batching.obstacle]}. Give the collator model=, and check with packed=False"
+        )
+    kernel = str(getattr(decoder_of(config), "_attn_implementation", None))
+    if not batching.causal and "flash" in kernel:
+        raise SettingsError(
+            f"some tokens of {info.name} attend to later ones, which {kernel} cannot do; "
+            'load the model with attn_implementation="sdpa"'
+        )
 
 
 def _family(info: ModelInfo, config: Any) -> Iterator[str]:
@@ -45,7 +58,8 @@ def _family(info: ModelInfo, config: Any) -> Iterator[str]:
         getattr(kind, "model_type", "") for candidate in configs for kind in type(candidate).__mro__
     }
     types.add(config.model_type)
-    if info.model_type.replace("_moe", "") not in {name.replace("_moe", "") for name in types}:
+    ours, *theirs = (re.sub("_moe|_thinker", "", name) for name in (info.model_type, *types))
+    if ours not in theirs:
         yield f"it is of type {config.model_type!r}, not {info.model_type!r}"
 
 
@@ -64,7 +78,7 @@ def _vocabulary(info: ModelInfo, model: nn.Module, config: Any) -> Iterator[str]
     spare = max(
         family.spare_tokens.get(model_type, 0) for family in (family_named(info.family), TEXT)
     )
-    least = info.vocab_size - spare
+    least = info.embeddings or info.vocab_size - spare
     # Many tables are padded, to a multiple that suits the hardware.
     if not least <= rows <= info.vocab_size * 1.1 + 1024:
         yield f"it has {rows:,} embeddings for a vocabulary of {info.vocab_size:,}"
@@ -74,7 +88,8 @@ def _comparisons(info: ModelInfo, config: Any) -> Iterator[Comparison]:
     image = info.media.get("image")
     for kind, layout in info.media.items():
         # Some models take frames as images, whatever id their config has for a video.
-        if not (kind == "video" and image and image.token_id == layout.token_id):
+        as_image = kind == "video" and image and image.token_id == layout.token_id
+        if not as_image and layout.token_id != NO_PLACEHOLDER:
             theirs = getattr(config, f"{kind}_token_id", None)
             yield f"the {kind} placeholder's id", layout.token_id, theirs
         yield from layout.comparisons(kind, config, info.processor.get(kind, {}))

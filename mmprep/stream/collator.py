@@ -1,15 +1,20 @@
 """Packs become a model's inputs."""
 
 import math
+import warnings
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
+from torch import nn
 
 from mmprep.errors import SettingsError
+from mmprep.format.batching import OBSTACLES
+from mmprep.models.isolation import batching_of, batching_with
 from mmprep.settings import suggest
-from mmprep.stream.batches import TRAINERS, RankRow, count
+from mmprep.stream.batches import TRAINERS, RankRow, count, encoder_decoder
 from mmprep.stream.dataset import PackedDataset
 from mmprep.stream.generation import CAPTION_DROPOUT, GenerationBatches
 from mmprep.stream.media import EncoderBatch, encoder_batches
@@ -17,8 +22,14 @@ from mmprep.stream.pack import Pack
 from mmprep.stream.parallel.splits import Split
 from mmprep.stream.row import Row, document_targets
 from mmprep.stream.transform import MediaTransform, SeededTransform
+from mmprep.stream.trial import stays_apart
 
 _MEANS = ("token", "sample")
+_WORTH_TRYING = ("untried", "recurrent")
+_KERNELS = (
+    ", which takes kernels that go by seq_idx and cu_seqlens (causal-conv1d, with "
+    "flash-linear-attention or mamba-ssm)"
+)
 
 
 class Collator:
@@ -26,6 +37,9 @@ class Collator:
 
     Call it in the training loop. As a `collate_fn` it would run in the DataLoader's workers,
     which cannot use the GPU. All ranks of a sequence-parallel group must give it the same packs.
+
+    A model that would not keep packed documents apart gets padded rows. Given the `model` itself,
+    on `device`, the collator tries whether it does with its kernels, and packs if so.
     """
 
     def __init__(
@@ -45,6 +59,7 @@ class Collator:
         collapse: bool = False,
         caption_dropout: float | None = None,
         media_transform: MediaTransform | None = None,
+        model: nn.Module | None = None,
     ) -> None:
         for name, value, valid in (("trainer", trainer, TRAINERS), ("mean", mean, _MEANS)):
             if value not in valid:
@@ -68,6 +83,9 @@ class Collator:
         self._require_collapsible()
         self._generation = self._for_generator(dataset, caption_dropout)
         self._require_kernel()
+        self._batching = batching_of(self.model)
+        self.packed = self._can_pack(dataset, model, tp_size)
+        """Whether documents share a row."""
         self._row_multiple = self._require_alignment(dataset, tp_size)
         self._multiple = math.lcm(dataset.manifest.align, self._row_multiple)
 
@@ -111,6 +129,52 @@ class Collator:
                 "whatever its cp_comm_type; give that, without ulysses_size"
             )
 
+    def _can_pack(self, dataset: PackedDataset, model: nn.Module | None, tp_size: int) -> bool:
+        """Refuses a way of batching that cannot serve the model."""
+        if model is not None:
+            self._batching = batching_with(self.model, model)
+        batching, name = self._batching, self.model.name
+        obstacle = batching.obstacle
+        if not batching.causal and (self.split or self.trainer == "megatron"):
+            raise SettingsError(
+                f"some tokens of {name} attend to later ones, which neither a split nor Megatron's "
+                'kernels allow; remove split, and use trainer="hf"'
+            )
+        if self.trainer == "padded" or not obstacle:
+            return self.trainer != "padded"
+        # Megatron has its own layers, which take the documents' offsets or refuse them.
+        if self.trainer == "megatron" and obstacle in (*_WORTH_TRYING, "leaks"):
+            return True
+        advice = "no setting would allow packing"
+        if obstacle in _WORTH_TRYING:
+            advice = "give the collator model=, and it packs if a trial passes"
+            advice += _KERNELS * (obstacle == "recurrent")
+            if model is not None:
+                apart = stays_apart(model, self.model, self._trial_batch, self.device, self.dtype)
+                if apart and not (self.split and obstacle == "recurrent"):
+                    return True
+                advice = (
+                    "no split can serve such layers" if apart else "a trial of this model failed"
+                )
+                advice += _KERNELS * (obstacle == "recurrent" and not apart)
+        why = f"{name} needs padded rows, since {OBSTACLES[obstacle]}"
+        if self.split or tp_size > 1 or self.trainer == "megatron":
+            raise SettingsError(
+                f'{why}; {advice}. Or remove split and tp_size, and use trainer="hf"'
+            )
+        if dataset.manifest.layout != "rows":
+            warnings.warn(
+                f"{why}; {advice}. Each document of a pack becomes a row as long as the longest, "
+                "so `pack --documents-per-pack N` bounds a batch",
+                stacklevel=3,
+            )
+        return False
+
+    def _trial_batch(self, row: Row) -> dict[str, Any]:
+        return TRAINERS["hf"](
+            RankRow(row, self.model, False, None, row, self._batching, self.dtype)
+        )
+
     def _require_alignment(self, dataset: PackedDataset, tp_size: int) -> int:
         """Returns what the length of a row must be a multiple of."""
         align, seq_len = dataset.manifest.align, dataset.manifest.seq_len
@@ -142,6 +206,7 @@ class Collator:
         row = Row.join(packs, self.model, self.device)
         encoders = encoder_batches(packs, self.model, self._transform)
         self._require_divisible(row)
+        self._require_one_batch(packs)
         spans = sorted(
             span for encoder in encoders for _, item in encoder.items for span in item.spans
         )
@@ -154,8 +219,17 @@ class Collator:
             else:
                 encoders = [encoder for encoder in encoders if encoder.items]
         shown = row.collapsed(spans) if self.collapse else row
-        rank_row = RankRow(shown, self.model, self.per_sample, self.split, row)
-        batch, routes = TRAINERS[self.trainer](rank_row), {}
+        rank_row = RankRow(
+            shown, self.model, self.per_sample, self.split, row, self._batching, self.dtype
+        )
+        if self._batching.encoder_decoder:
+            documents = (d for pack in packs for d in pack.record.meta.documents)
+            batch = encoder_decoder(
+                rank_row, [document.turns[-1].span[0] for document in documents]
+            )
+        else:
+            batch = TRAINERS[self.trainer if self.packed else "padded"](rank_row)
+        routes, padded = {}, () if self.packed else shown.lengths
         if self.collapse:
             batch["placeholder_lengths"] = row.upload(np.array([n for _, _, n in spans if n]))
         # A stage without media still has the dummies' tokens, so that all stages see one row.
@@ -165,9 +239,22 @@ class Collator:
                     row.starts(), rank_row.token_index, self.split.rank, self.device, self.dtype
                 )
             else:
-                tensors = encoder.tensors(encoder.items, self.device, self.dtype)
+                tensors = encoder.tensors(encoder.items, self.device, self.dtype, padded)
             batch |= tensors
         return batch | {"media_routes": routes} if self.split else batch
+
+    def _require_one_batch(self, packs: Sequence[Pack]) -> None:
+        """`pack` has made sure of this within each."""
+        documents = [
+            [item for item in pack.record.meta.media if item.block[0] == number]
+            for pack in (packs if packs[1:] and self.model.has_conflicts else ())
+            for number in range(len(pack.record.meta.documents))
+        ]
+        if conflict := self.model.conflict(documents):
+            raise SettingsError(
+                f"{self.model.name} cannot take {conflict} in one batch; "
+                "give the collator one pack at a time"
+            )
 
     def _require_divisible(self, row: Row) -> None:
         """Packs may come from another folder, and a split would lose what it cannot divide."""
@@ -185,12 +272,17 @@ class Collator:
 
         Also gives their spans.
         """
-        ids, spans = list[int](), []
+        arrays, spans = defaultdict[str, list[int]](list), []
         for encoder in idle:
+            dummy = encoder.dummy_tokens()
+            start = len(arrays["input_ids"]) + dummy["input_ids"].index(encoder.layout.token_id)
             for run in encoder.dummy_runs():
-                spans.append((len(row.lengths), len(ids), run))
-                ids += [encoder.layout.token_id] * run
-        return row.with_dummies(ids, self._multiple) if ids else row, spans
+                spans.append((len(row.lengths), start, run))
+                start += run
+            for name, values in dummy.items():
+                arrays[name] += values
+        ids = arrays.pop("input_ids", [])
+        return row.with_dummies(ids, self._multiple, **arrays) if ids else row, spans
 
 
 def _listed(packs: Pack | Sequence[Pack]) -> Sequence[Pack]:

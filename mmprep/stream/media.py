@@ -36,14 +36,31 @@ class EncoderBatch:
         return self.layouts[self.kind]
 
     def tensors(
-        self, items: Sequence[tuple[Pack, MediaItem]], device: torch.device, dtype: torch.dtype
+        self,
+        items: Sequence[tuple[Pack, MediaItem]],
+        device: torch.device,
+        dtype: torch.dtype,
+        padded: Sequence[int] = (),
     ) -> dict[str, Tensor]:
-        """Only these items are copied to the device. With none, the dummy stands in."""
+        """Only these items are copied to the device. With none, the dummy stands in.
+
+        `padded` has the length of each document, if each gets a row. Dummies lie in the last.
+        """
         moved = [pack.media(meta, device) for pack, meta in items]
         if self.transform:
             pairs = zip(items, moved, strict=True)
             moved = [self.transform(pack, item) for (pack, _), item in pairs]
-        return expand_all(self.layouts, moved or self.layout.dummy(self.kind, device), dtype)
+        moved = moved or self.layout.dummy(self.kind, device)
+        rows: list[list[DeviceMedia]] = [[] for _ in padded]
+        for item in moved if padded else ():
+            rows[item.meta.block[0] if items else -1].append(item)
+        apart = self.layout.expand_rows(rows, max(padded), dtype) if padded else None
+        return apart or expand_all(self.layouts, moved, dtype)
+
+    def dummy_tokens(self) -> dict[str, list[int]]:
+        """The dummy's `input_ids`, and any other per-token arrays that its layout has."""
+        ids = [self.layout.token_id] * sum(self.dummy_runs())
+        return self.layout.dummy_tokens() or {"input_ids": ids}
 
     def dummy_runs(self) -> list[int]:
         """The placeholders of each dummy item."""

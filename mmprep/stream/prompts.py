@@ -11,10 +11,11 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from mmprep.errors import SettingsError
-from mmprep.format.layouts.base import upload
+from mmprep.format.layouts.base import from_host, upload
 from mmprep.format.manifest import Source
 from mmprep.format.meta import IGNORE, Document, MediaItem, TurnSpans, first_difference
-from mmprep.format.model import ModelInfo, TokenArray
+from mmprep.format.model import MROPE_FRACTIONS, ModelInfo, TokenArray
+from mmprep.models.isolation import batching_of
 from mmprep.settings import suggest
 from mmprep.stream.batches import token_types
 from mmprep.stream.dataset import PackedDataset
@@ -37,9 +38,11 @@ class Prompts:
     extras: list[dict[str, Any]]
     """The records' further fields, such as other accepted answers."""
 
+    encoder_decoder: bool = False
+
     def generated(self, output: Tensor) -> Tensor:
         """What `generate` returned, without the prompts."""
-        return output[:, self.inputs["input_ids"].shape[1] :]
+        return output if self.encoder_decoder else output[:, self.inputs["input_ids"].shape[1] :]
 
 
 @dataclass(frozen=True)
@@ -136,6 +139,40 @@ def _asked(before: list[int], turn: TurnSpans, header: list[int] | None) -> list
 def _batch(
     prompts: Sequence[_Prompt], model: ModelInfo, device: torch.device, dtype: torch.dtype
 ) -> Prompts:
+    batching = batching_of(model)
+    if batching.encoder_decoder:
+        inputs = _for_encoder(prompts, model, device)
+    else:
+        inputs = _for_decoder(prompts, model, device)
+        if model.mrope and batching.token_types:
+            inputs.setdefault("mm_token_type_ids", token_types(inputs["input_ids"], model))
+    return Prompts(
+        inputs | _media(prompts, model, device, dtype),
+        [prompt.answer for prompt in prompts],
+        [prompt.document.id for prompt in prompts],
+        [prompt.source for prompt in prompts],
+        [prompt.document.extra for prompt in prompts],
+        batching.encoder_decoder,
+    )
+
+
+def _for_encoder(
+    prompts: Sequence[_Prompt], model: ModelInfo, device: torch.device
+) -> dict[str, Any]:
+    """The decoder is given as much of its start, such as a language and a task, as all have."""
+    ends = [prompt.document.turns[-1].span[0] for prompt in prompts]
+    pairs = [(p.ids[:end], p.ids[end:]) for p, end in zip(prompts, ends, strict=True)]
+    common = min(len(start) for _, start in pairs)
+    inputs = {"decoder_input_ids": [start[:common] for _, start in pairs]} if common > 1 else {}
+    if width := max(ends):
+        inputs["input_ids"] = [ids + [model.pad_id] * (width - len(ids)) for ids, _ in pairs]
+        inputs["attention_mask"] = [[1] * end + [0] * (width - end) for end in ends]
+    return {name: from_host(rows, torch.int64, device) for name, rows in inputs.items()}
+
+
+def _for_decoder(
+    prompts: Sequence[_Prompt], model: ModelInfo, device: torch.device
+) -> dict[str, Any]:
     width = max(len(prompt.ids) for prompt in prompts)
     rows = torch.zeros((2, len(prompts), width), dtype=torch.int64, device="cpu")
     rows[0] = model.pad_id
@@ -144,18 +181,10 @@ def _batch(
         rows[1, row, -len(prompt.ids) :] = 1
     ids, mask = upload(rows, device)
     inputs: dict[str, Any] = {"input_ids": ids, "attention_mask": mask}
-    if model.mrope:
-        inputs["mm_token_type_ids"] = token_types(ids, model)
-    for array in model.family_arrays:
+    for array in (array for array in model.family_arrays if array != MROPE_FRACTIONS):
         padded = [_padded(p.arrays[array.name], array, len(p.ids), width) for p in prompts]
         inputs[array.name] = upload(torch.stack(padded, -2), device)
-    return Prompts(
-        inputs | _media(prompts, model, device, dtype),
-        [prompt.answer for prompt in prompts],
-        [prompt.document.id for prompt in prompts],
-        [prompt.source for prompt in prompts],
-        [prompt.document.extra for prompt in prompts],
-    )
+    return inputs
 
 
 def _padded(stored: Tensor, array: TokenArray, length: int, width: int) -> Tensor:
@@ -173,14 +202,28 @@ def _padded(stored: Tensor, array: TokenArray, length: int, width: int) -> Tenso
 def _media(
     prompts: Sequence[_Prompt], model: ModelInfo, device: torch.device, dtype: torch.dtype
 ) -> dict[str, Tensor]:
+    width, tensors = max(len(prompt.ids) for prompt in prompts), dict[str, Tensor]()
     rows = [
-        [prompt.pack.media(replace(m, block=(row, *m.block[1:])), device) for m in prompt.media]
-        for row, prompt in enumerate(prompts)
+        [
+            p.pack.media(
+                replace(m, block=(row, m.block[1] + width - len(p.ids), m.block[2])), device
+            )
+            for m in p.media
+        ]
+        for row, p in enumerate(prompts)
     ]
-    tensors = expand_all(model.media, [item for items in rows for item in items], dtype)
+    conflict = model.conflict([prompt.media for prompt in prompts])
     for key, layout in {layout.values_key: layout for layout in model.media.values()}.items():
-        if key in tensors:
-            kinds = [kind for kind in model.media if model.media[kind].values_key == key]
-            sharing = [[item for item in items if item.meta.kind in kinds] for items in rows]
-            tensors[key] = layout.by_prompt(tensors[key], sharing)
+        kinds = [kind for kind in model.media if model.media[kind].values_key == key]
+        sharing = [[item for item in items if item.meta.kind in kinds] for items in rows]
+        if not (items := [item for row in sharing for item in row]):
+            continue
+        if conflict := conflict or layout.prompt_conflict([item.meta for item in items]):
+            raise SettingsError(
+                f"{model.name} cannot take {conflict} in one batch; use batch_size=1"
+            )
+        if not (expanded := layout.expand_rows(sharing, width, dtype)):
+            expanded = expand_all(model.media, items, dtype)
+            expanded[key] = layout.by_prompt(expanded[key], sharing)
+        tensors |= expanded
     return tensors

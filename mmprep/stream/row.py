@@ -1,6 +1,6 @@
 """One or more packs, joined into a row on the device."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Self
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from mmprep.format.layouts.base import upload
 from mmprep.format.meta import IGNORE
-from mmprep.format.model import ModelInfo
+from mmprep.format.model import ModelInfo, TokenArray
 from mmprep.stream.pack import Pack
 from mmprep.stream.parallel.splits import Indices
 
@@ -47,19 +47,43 @@ class Row:
         )
         return cls(model, tokens, lengths, padded, document_targets(packs))
 
-    def with_dummies(self, placeholders: list[int], multiple: int) -> Self:
-        """With a further document of these ids, without targets, and padded to a `multiple`."""
-        length, tokens = len(placeholders), {}
-        padded = length + -length % multiple
-        for array in self.model.row_arrays:
-            values = np.empty(array.shape(padded), np.int64)
-            values[...] = np.arange(padded) if array.padding is None else array.padding
-            if array.name == "input_ids":
-                values[:length] = placeholders
+    @classmethod
+    def of(
+        cls,
+        documents: Sequence[Mapping[str, Sequence[int]]],
+        model: ModelInfo,
+        device: torch.device,
+        multiple: int = 1,
+    ) -> Self:
+        """Made-up documents without targets, each padded to a `multiple`.
+
+        An array that one lacks is as for padding, or has its `dummy` value at the placeholders.
+        """
+        lengths = [len(document["input_ids"]) for document in documents]
+        padded = [length + -length % multiple for length in lengths]
+        fillers = [layout.token_id for layout in model.media.values()]
+
+        def filled(array: TokenArray, given: Mapping[str, Sequence[int]], size: int) -> np.ndarray:
+            values = np.empty(array.shape(size), np.int64)
+            values[...] = np.arange(size) if array.padding is None else array.padding
+            if array.name in given:
+                values[..., : len(given[array.name])] = given[array.name]
             elif array.dummy is not None:
-                values[..., :length] = array.dummy
-            tokens[array.name] = torch.cat([self.tokens[array.name], self.upload(values)], -1)
-        lengths = [*self.lengths, length], [*self.padded_lengths, padded]
+                values[..., np.flatnonzero(np.isin(given["input_ids"], fillers))] = array.dummy
+            return values
+
+        tokens = {}
+        for array in model.row_arrays:
+            each = [filled(array, *pair) for pair in zip(documents, padded, strict=True)]
+            tokens[array.name] = upload(torch.from_numpy(np.concatenate(each, -1)), device)
+        return cls(model, tokens, lengths, padded, [0] * len(documents))
+
+    def with_dummies(self, placeholders: list[int], multiple: int, **arrays: Sequence[int]) -> Self:
+        """With a further document of these ids, without targets, and padded to a `multiple`."""
+        device = self.tokens["input_ids"].device
+        more = self.of([{"input_ids": placeholders, **arrays}], self.model, device, multiple)
+        tokens = {name: torch.cat([v, more.tokens[name]], -1) for name, v in self.tokens.items()}
+        lengths = self.lengths + more.lengths, self.padded_lengths + more.padded_lengths
         return type(self)(self.model, tokens, *lengths, [*self.targets, 0])
 
     def collapsed(self, spans: Sequence[tuple[int, int, int]]) -> Self:

@@ -15,6 +15,7 @@ from transformers import PreTrainedModel, Trainer
 
 from mmprep.errors import SettingsError
 from mmprep.format.meta import IGNORE
+from mmprep.models.isolation import batching_of, batching_with
 from mmprep.stream.collator import Collator
 from mmprep.stream.dataset import PackedDataset
 from mmprep.stream.pack import Pack
@@ -34,6 +35,7 @@ class PackedTrainer(Trainer):  # type: ignore[misc]
     The loss is the mean over all targets of a step, and in evaluation over those of the dataset.
     `dummy_media` is the collator's; it is on by default when there are several processes. So is
     `media_transform`, which evaluation goes without. `check_model` runs each dataset's `check`.
+    With `try_packing`, a model that would get padded rows is tried, as by `Collator(model=...)`.
     """
 
     def __init__(
@@ -42,6 +44,7 @@ class PackedTrainer(Trainer):  # type: ignore[misc]
         dummy_media: bool | None = None,
         media_transform: MediaTransform | None = None,
         check_model: bool = True,
+        try_packing: bool = False,
         **kwargs: Any,
     ) -> None:
         # Our own, since several vision models tell Trainer that they take no target count, which
@@ -61,8 +64,10 @@ class PackedTrainer(Trainer):  # type: ignore[misc]
             )
         self._dummy_media = self.args.world_size > 1 if dummy_media is None else dummy_media
         self._media_transform, self._check_model = media_transform, check_model
+        self._try_packing = try_packing
         self._collators: dict[tuple[str, bool], Collator] = {}
         self._evaluated: Tensor | None = None
+        self._shift = -1
         held = self.eval_dataset
         for dataset in (self.train_dataset, *(held.values() if isinstance(held, dict) else [held])):
             if dataset is not None:
@@ -88,15 +93,19 @@ class PackedTrainer(Trainer):  # type: ignore[misc]
         if not dataset.media:
             raise SettingsError("the model would train on bare placeholders; remove media=False")
         if self._check_model:
-            dataset.check(self.model)
+            dataset.check(self.model, packed=False)
 
     def _get_dataloader(self, dataset: Any, description: str, batch_size: int, **more: Any) -> Any:
         self._require_fit(dataset)
         training = bool(more.get("is_training"))
         # Evaluation interrupts training, so each batch says which collator is its own.
         key = dataset.folder, training
+        info = dataset.manifest.model
+        unfit = batching_with(info, self.model) != batching_of(info) and not self._try_packing
         self._collators[key] = Collator(
             dataset,
+            trainer="padded" if unfit else "hf",
+            model=self.model if self._try_packing else None,
             device=self.args.device,
             dtype=self.model.dtype,
             dummy_media=self._dummy_media,
@@ -120,11 +129,14 @@ class PackedTrainer(Trainer):  # type: ignore[misc]
     def _prepare_inputs(self, inputs: dict[str, Any]) -> Any:
         if "packs" not in inputs:
             return inputs
-        return self._collators[inputs["collator"]](inputs["packs"])
+        batch = self._collators[inputs["collator"]](inputs["packs"])
+        self._shift = 0 if "decoder_input_ids" in batch else -1
+        return batch
 
     def _token_mean(self, outputs: Any, labels: Tensor, num_items_in_batch: Tensor) -> Tensor:
-        logits = outputs["logits"][0].float()
-        labels = labels[0].roll(-1).to(logits.device)
+        # GIT puts the logits of its image first.
+        logits = outputs["logits"][:, -labels.shape[1] :].flatten(0, 1).float()
+        labels = labels.roll(self._shift, 1).flatten().to(logits.device)
         smoothing = self.args.label_smoothing_factor
         total = cross_entropy(logits, labels, reduction="sum", label_smoothing=smoothing)
         if self._evaluated is not None:

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from mmprep.format import generation
 from mmprep.format.compact import ORIGINAL
 from mmprep.format.layouts import Misshapen
+from mmprep.format.layouts.base import NO_PLACEHOLDER
 from mmprep.format.manifest import EncodeManifest, PackManifest
 from mmprep.format.meta import DECODED, IGNORE, Document, MediaItem, Meta, vision_patches
 from mmprep.format.model import ModelInfo, TokenArray
@@ -162,7 +163,8 @@ def document_problems(
     yield from _first(unknown, "an id is outside the vocabulary")
     if placed:
         yield from _first(is_placeholder & ~expected, "a placeholder has no media")
-        if model.mrope:
+        # Where sound stands between frames, how the text goes on is the model's own matter.
+        if model.mrope and not any(item.with_sound for _, item in media):
             yield from _mrope_problems(tokens["mrope_position_ids"], media, model)
 
 
@@ -185,7 +187,7 @@ def _misplaced(item: MediaItem, length: int, model: ModelInfo) -> str | None:
     if item.kind not in model.media:
         return f"is {item.kind}, which the model does not take"
     document, first, size = item.block
-    inside = item.spans and all(
+    inside = (item.spans or model.media[item.kind].token_id == NO_PLACEHOLDER) and all(
         owner == document and first <= start <= start + count <= first + size
         for owner, start, count in item.spans
     )
@@ -203,7 +205,7 @@ def _feature_problems(item: MediaItem, models: Sequence[ModelInfo]) -> Iterator[
     except Misshapen as error:
         yield str(error)
     else:
-        if tokens not in rows:
+        if tokens not in rows and layout.token_id != NO_PLACEHOLDER:
             yield f"has {tokens} placeholders, but its tensors give {rows[0]} features"
 
 

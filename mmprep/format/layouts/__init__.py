@@ -9,8 +9,12 @@ from mmprep.format.layouts.base import (
     Normalisation,
     Panel,
 )
+from mmprep.format.layouts.cross_attended import CrossAttended
+from mmprep.format.layouts.mel_frames import MelFrames
 from mmprep.format.layouts.mel_windows import MelWindows
-from mmprep.format.layouts.patches import Patches
+from mmprep.format.layouts.patch_sequences import PatchSequences
+from mmprep.format.layouts.patches import OmniPatches, Patches
+from mmprep.format.layouts.processed import Processed, ProcessedSound
 from mmprep.format.layouts.tiles import Tiles, Tower
 
 __all__ = [
@@ -28,7 +32,11 @@ __all__ = [
     "layout_type",
 ]
 
-LAYOUTS: dict[str, type[Layout]] = {kind.tag(): kind for kind in (Tiles, Patches, MelWindows)}
+_OURS: tuple[type[Layout], ...] = (
+    *(Tiles, Patches, MelWindows, PatchSequences, OmniPatches, MelFrames),
+    *(Processed, ProcessedSound, CrossAttended),
+)
+LAYOUTS = {kind.tag(): kind for kind in _OURS}
 ENTRY_POINTS = "mmprep.layouts"
 
 

@@ -29,6 +29,8 @@ ReadTensor = Callable[[str, int | None], "NDArray[Any]"]
 """Gives an item's tensor by its name: one entry of its first axis, or with None all of it."""
 
 PREVIEW_FRAMES = 8
+NO_PLACEHOLDER = -1
+"""The `token_id` of media that reaches the model apart from the text."""
 
 
 class Misshapen(Exception):
@@ -49,6 +51,10 @@ class DeviceMedia:
         """`facts` are further fields of `MediaItem`."""
         span = 0, 0, tokens
         return cls(MediaItem(kind, DECODED, "", [span], span, cost, {}, **facts), tensors)
+
+
+MediaRows = Sequence[Sequence[DeviceMedia]]
+"""The items of each row of a padded batch. Their `block` counts from the start of that row."""
 
 
 class Panel(NamedTuple):
@@ -129,6 +135,22 @@ class Layout(Struct, frozen=True, tag_field="layout"):
     def by_prompt(self, values: Tensor, prompts: Sequence[Sequence[DeviceMedia]]) -> Tensor:
         """The tensor of `values_key` for a batch of several rows, given each row's items."""
         return values
+
+    def expand_rows(self, rows: MediaRows, width: int, dtype: torch.dtype) -> dict[str, Any] | None:
+        """In place of `expand` for a padded batch, if the model takes each row's items apart."""
+        return None
+
+    def dummy_tokens(self) -> dict[str, list[int]]:
+        """The dummy's `input_ids` and other per-token arrays, if placeholders alone do not do."""
+        return {}
+
+    def conflict(self, documents: Sequence[Sequence[MediaItem]]) -> str | None:
+        """What the model cannot take in one batch, given each document's items of all kinds."""
+        return None
+
+    def prompt_conflict(self, items: Sequence[MediaItem]) -> str | None:
+        """Likewise for `generate`, given all of a batch's items of this kind."""
+        return None
 
     @property
     def groups_by_document(self) -> bool:

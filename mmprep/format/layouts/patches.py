@@ -10,6 +10,7 @@ from mmprep.format.layouts.base import (
     Comparison,
     DeviceMedia,
     Layout,
+    MediaRows,
     Misshapen,
     Normalisation,
     PartSettings,
@@ -90,3 +91,18 @@ class Patches(Layout, frozen=True, tag="patches"):
         if not (item.grid and len(item.grid) == 3):
             return None
         return max(1, item.grid[1] // self.merge_size), max(1, item.grid[2] // self.merge_size)
+
+
+class OmniPatches(Patches, frozen=True, tag="omni_patches"):
+    """For a video that may have its own sound between its frames."""
+
+    def expand_rows(self, rows: MediaRows, width: int, dtype: torch.dtype) -> dict[str, Any] | None:
+        """Only `generate` needs this: it counts the positions itself, by one rule for a batch."""
+        items = [item for row in rows for item in row]
+        if not any(item.meta.with_sound for item in items):
+            return None
+        return self.expand(items, dtype) | {"use_audio_in_video": True}
+
+    def prompt_conflict(self, items: Sequence[MediaItem]) -> str | None:
+        mixed = len({item.with_sound for item in items}) > 1
+        return "videos with their sound and videos without" if mixed else None

@@ -23,4 +23,10 @@ def _export(info: ModelInfo, settings: ModelSettings, processor: Any) -> list[st
     return ["max_windows"]
 
 
-AUDIO_FLAMINGO3 = Family("audio-flamingo-3", ("audioflamingo3",), _media, export=_export)
+AUDIO_FLAMINGO3 = Family(
+    "audio-flamingo-3",
+    ("audioflamingo3",),
+    _media,
+    export=_export,
+    processors=("AudioFlamingo3Processor", "WhisperFeatureExtractor"),
+)

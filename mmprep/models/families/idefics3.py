@@ -25,6 +25,8 @@ _IMAGE = "<image>"
 _EDGE = "<fake_token_around_image>"
 _OVERVIEW = f"{_EDGE}<global-img>{_IMAGE}{_EDGE}"
 _MARKUP = Markup(_IMAGE, separator="")
+_UNNEEDED = ("pixel_attention_mask",)
+"""Every tile is whole, which is what the model takes it to be."""
 
 
 def _image_prompt(grid: Grid) -> str:
@@ -110,7 +112,15 @@ def _reference(media: dict[str, Any]) -> dict[str, Any]:
     return media
 
 
-IDEFICS3 = Family("idefics3", ("idefics3",), _images, size_arguments=_size_arguments, check=_check)
+IDEFICS3 = Family(
+    "idefics3",
+    ("idefics3",),
+    _images,
+    size_arguments=_size_arguments,
+    check=_check,
+    unneeded=_UNNEEDED,
+    processors=("Idefics3Processor", "Idefics3ImageProcessor"),
+)
 SMOLVLM = Family(
     "smolvlm",
     ("smolvlm",),
@@ -120,4 +130,5 @@ SMOLVLM = Family(
     export=_export,
     check=_check,
     reference=_reference,
+    unneeded=_UNNEEDED,
 )

@@ -67,4 +67,5 @@ INTERNVL = Family(
     size_arguments=_size_arguments,
     export=_export,
     check=_check,
+    processors=("InternVLProcessor", "GotOcr2ImageProcessor", "InternVLVideoProcessor"),
 )

@@ -99,7 +99,19 @@ def _reference_onevision(media: dict[str, Any]) -> dict[str, Any]:
     return media | {"images": [media["images"]]} if "images" in media else media
 
 
-LLAVA = Family("llava", ("llava",), _llava, box_format="llava", check=_check_llava)
+LLAVA = Family(
+    "llava",
+    ("llava",),
+    _llava,
+    box_format="llava",
+    check=_check_llava,
+    processors=(
+        "LlavaProcessor",
+        "CLIPImageProcessor",
+        "LlavaImageProcessor",
+        "SiglipImageProcessor",
+    ),
+)
 LLAVA_ONEVISION = Family(
     "llava-onevision",
     ("llava_onevision",),
@@ -107,4 +119,9 @@ LLAVA_ONEVISION = Family(
     export=_export_onevision,
     check=_check_onevision,
     reference=_reference_onevision,
+    processors=(
+        "LlavaOnevisionProcessor",
+        "LlavaOnevisionImageProcessor",
+        "LlavaOnevisionVideoProcessor",
+    ),
 )

@@ -21,4 +21,9 @@ def _media(checkpoint: Checkpoint) -> dict[str, MediaPart]:
     return {"audio": audio}
 
 
-QWEN2_AUDIO = Family("qwen2-audio", ("qwen2_audio",), _media)
+QWEN2_AUDIO = Family(
+    "qwen2-audio",
+    ("qwen2_audio",),
+    _media,
+    processors=("Qwen2AudioProcessor", "WhisperFeatureExtractor"),
+)

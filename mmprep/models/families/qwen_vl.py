@@ -17,6 +17,7 @@ from mmprep.models.settings import ModelSettings
 MARKERS = "<|vision_start|>", "<|vision_end|>"
 IMAGE_KEYS = "pixel_values", "image_grid_thw"
 VIDEO_KEYS = "pixel_values_videos", "video_grid_thw"
+_QWEN2_PARTS = "Qwen2VLImageProcessor", "Qwen2VLVideoProcessor"
 _RATE = {"fps": "fps", "min_frames": "min_frames", "max_frames": "max_frames"}
 
 
@@ -118,9 +119,23 @@ def _family(name: str, model_types: tuple[str, ...], **hooks: Any) -> Family:
 
 
 QWEN2_VL = _family(
-    "qwen2-vl", ("qwen2_vl",), media=partial(_qwen2, timed=False), export=_export_qwen2
+    "qwen2-vl",
+    ("qwen2_vl",),
+    media=partial(_qwen2, timed=False),
+    export=_export_qwen2,
+    processors=("Qwen2VLProcessor", *_QWEN2_PARTS),
 )
 QWEN2_5_VL = _family(
-    "qwen2.5-vl", ("qwen2_5_vl",), media=partial(_qwen2, timed=True), export=_export_qwen2
+    "qwen2.5-vl",
+    ("qwen2_5_vl",),
+    media=partial(_qwen2, timed=True),
+    export=_export_qwen2,
+    processors=("Qwen2_5_VLProcessor", *_QWEN2_PARTS),
 )
-QWEN3_VL = _family("qwen3-vl", ("qwen3_vl", "qwen3_vl_moe"), media=_qwen3, export=_export_qwen3)
+QWEN3_VL = _family(
+    "qwen3-vl",
+    ("qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"),
+    media=_qwen3,
+    export=_export_qwen3,
+    processors=("Qwen3VLProcessor", "Qwen2VLImageProcessor", "Qwen3VLVideoProcessor"),
+)

@@ -38,6 +38,10 @@ class EncodedMedia:
     """How EXIF turned the file's pixels, before the plan."""
     shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     """Of the tensors that the plan makes, so that they are known before any is decoded."""
+    token_values: Mapping[str, Mapping[int, int]] = field(default_factory=dict)
+    """For a per-token array of the family, its value at each id of the prompt."""
+    sound: "EncodedMedia | None" = None
+    """A video's own. Its runs stand between the video's, in the video's `prompt` and `runs`."""
 
 
 @dataclass(frozen=True)

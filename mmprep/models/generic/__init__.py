@@ -1,0 +1,1 @@
+"""The generic family: what the checkpoint's own processor does, learnt by asking it."""

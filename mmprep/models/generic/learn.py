@@ -1,0 +1,312 @@
+"""Learning the parts of a model that has a chat template, and proving them on whole prompts."""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mmprep.chat.segments import Placeholder
+from mmprep.chat.tokenizer import Affixes
+from mmprep.format.layouts.processed import Argument, Processed, ProcessedSound
+from mmprep.format.meta import first_difference
+from mmprep.format.model import TokenArray
+from mmprep.media.video.sampling import FrameRule
+from mmprep.models.generic.blocks import Dialogue, collapsed
+from mmprep.models.generic.layout import (
+    Outputs,
+    dummy_tensors,
+    is_unread,
+    learn_argument,
+    with_levels,
+)
+from mmprep.models.generic.part import ProcessedPart, decode, frames_for
+from mmprep.models.generic.processor import Decoded, Processor, Unsupported, model_class
+from mmprep.models.generic.tensors import run_lengths
+from mmprep.models.generic.trials import trials
+from mmprep.models.parts.base import Context
+from mmprep.models.parts.frames import Frames
+from mmprep.models.pretrained import added_tokens
+
+_WORDS = "Some words. "
+_TRIAL_FRAMES = Frames(FrameRule.of("uniform"))
+
+
+@dataclass
+class Learner:
+    """What one kind of media has shown, the next must not contradict."""
+
+    processor: Processor
+    config: Any
+    layout_type: type[Processed] = Processed
+    derived: Collection[str] = ()
+    """The outputs that this layout makes when it expands."""
+    parts: dict[str, ProcessedPart] = field(default_factory=dict)
+    arrays: dict[str, TokenArray] = field(default_factory=dict)
+    unneeded: set[str] = field(default_factory=set)
+    affixes: Affixes | None = None
+
+    def trials(self, kind: str) -> list[Decoded]:
+        return [decode(m, Context(), self.processor, _TRIAL_FRAMES)[0] for m in trials(kind)]
+
+    def learn(self, kind: str) -> None:
+        """Adds a part, or raises `Unsupported`."""
+        first, second, least = self.trials(kind)
+        dialogue = Dialogue(self.processor, {kind: self._placeholder(kind)})
+        text = dialogue.marked([first])
+        short, long = (self.processor([start + text], [[first]]) for start in ("", _WORDS))
+        arrays = self.token_arrays(
+            short, long, int(short["input_ids"][0].tolist().index(self.processor.mark))
+        )
+        dialogue = replace(
+            dialogue,
+            fillers={kind: self._filler(kind, short["input_ids"][0].tolist())},
+            arrays=tuple(arrays),
+            unneeded=frozenset([*self.derived, "labels"]),
+        )
+        for name, values in dialogue.media_of(short).items():
+            if isinstance(values, Tensor) and not torch.equal(values, long[name]):
+                raise Unsupported(f"gives {name} that depend on the text, or on chance")
+
+        def in_rows() -> Outputs:
+            return self.processor([text, text], [[first], [second]])
+
+        def in_one() -> Outputs:
+            return self.processor([dialogue.marked([first, second])], [[first, second]])
+
+        frames = frames_for(self.processor) if kind == "video" else None
+        try:
+            whole = _either(in_one, in_rows)
+        except Unsupported:
+            if not frames:
+                raise
+            # It stacks a batch's videos, so all need as many frames.
+            frames, second = _fixed(frames, self.processor), _like(second, first)
+            whole = _either(in_one, in_rows)
+        alone = [dialogue.media_of(short), dialogue.tensors(second)]
+        arguments, unneeded = self.arguments(kind, alone, whole, cache(in_rows))
+        dialogue = replace(dialogue, unneeded=dialogue.unneeded | unneeded)
+        if frames and frames.exact:
+            least = _like(least, first, frames.rule.max_frames)
+        layout = self._layout(kind, dialogue, arguments, [least, first])
+        placeholder = replace(dialogue.placeholders[kind], holds=(self._token(layout.token_id),))
+        added = set(added_tokens(self.processor.wrapped.tokenizer).values()) - {self.processor.mark}
+        seen = sorted(added.intersection(whole["input_ids"].flatten().tolist()))
+        markers = "".join(map(self._token, seen))
+        part = ProcessedPart(
+            placeholder, layout, kind=kind, dialogue=dialogue, frames=frames, markers=markers
+        )
+        affixes = self._affixes(short["input_ids"][0].tolist())
+        self._require_consistent(layout, arrays, affixes)
+        self._prove(part, first, affixes)
+        self.parts[kind], self.arrays, self.affixes = part, arrays, affixes
+        self.unneeded |= unneeded
+
+    def token_arrays(self, short: Outputs, long: Outputs, text_at: int) -> dict[str, TokenArray]:
+        """The outputs that grow with the text. Each is padded with its value at a token of that."""
+        return {
+            name: TokenArray(name, int(values[0, text_at]))
+            for name, values in short.items()
+            if name not in ("input_ids", "attention_mask", "labels")
+            and all(
+                isinstance(outputs[name], Tensor)
+                and outputs[name].shape == outputs["input_ids"].shape
+                for outputs in (short, long)
+            )
+        }
+
+    def arguments(
+        self, kind: str, alone: Sequence[Outputs], whole: Outputs, in_rows: Callable[[], Outputs]
+    ) -> tuple[dict[str, Argument], set[str]]:
+        """Those that the model takes, with the largest first; and the outputs that it does not."""
+        arguments, unneeded = {}, set()
+        sizes = {
+            name: np.prod(getattr(values, "shape", 0))
+            for outputs in reversed(alone)
+            for name, values in outputs.items()
+        }
+        for name in sorted(
+            sizes,
+            key=lambda name: (
+                "mask" in name,
+                not alone[0].get(name) is not None,
+                -sizes[name],
+                name,
+            ),
+        ):
+            if is_unread(name, model_class(self.config)):
+                unneeded.add(name)
+                continue
+            argument = learn_argument(name, alone, whole, in_rows, exact=kind != "audio")
+            arguments[name] = with_levels(name, argument, alone, self.processor, kind)
+        if not arguments:
+            raise Unsupported(f"gives the model nothing of the {kind}")
+        return arguments, unneeded
+
+    def _layout(
+        self,
+        kind: str,
+        dialogue: Dialogue,
+        arguments: dict[str, Argument],
+        small: Sequence[Decoded],
+    ) -> Processed:
+        """The dummy is made without --processor-arg, so that other budgets give an equal layout."""
+        plain = self.processor.changed(arguments={})
+        for processor, item in [(p, i) for p in (plain, self.processor) for i in small]:
+            with suppress(Unsupported):
+                outputs = processor([dialogue.marked([item])], [[item]])
+                if (tensors := dialogue.media_of(outputs)).keys() <= arguments.keys():
+                    break
+        start, stop = np.flatnonzero(outputs["input_ids"][0].numpy() == self.processor.mark)
+        block = {
+            name: run_lengths(outputs[name][0, start + 1 : stop].long().numpy())
+            for name in ("input_ids", *dialogue.arrays)
+        }
+        layout_type = ProcessedSound if kind == "audio" else self.layout_type
+        dummy = dummy_tensors(tensors, arguments)
+        return layout_type(dialogue.fillers[kind], next(iter(arguments)), arguments, dummy, block)
+
+    def _token(self, number: int) -> str:
+        return str(self.processor.wrapped.tokenizer.convert_ids_to_tokens(number))
+
+    def _placeholder(self, kind: str) -> Placeholder:
+        """With the markers that the checkpoint's template writes right beside it."""
+        processor = self.processor.wrapped
+        if not (token := placeholder_token(processor, kind)):
+            raise Unsupported(f"names no placeholder for the {kind}")
+        text, around = self._chat(["a", {"type": kind}, "b"]), self._chat(["ab"])
+        new = [t for t in added_tokens(processor.tokenizer) if t in text and t not in around]
+        markers = "|".join(re.escape(t) for t in new if t != token) or "(?!)"
+        found = re.search(f"((?:{markers})*){re.escape(token)}((?:{markers})*)", text)
+        return Placeholder(token, *found.groups() if found else ("", ""), keeps_markers=False)
+
+    def _chat(self, content: Sequence[Any]) -> str:
+        """As the checkpoint's template writes an exchange. Empty if it cannot."""
+        parts = [{"type": "text", "text": p} if isinstance(p, str) else p for p in content]
+        answer = {"role": "assistant", "content": [{"type": "text", "text": "c"}]}
+        messages = [{"role": "user", "content": parts}, answer]
+        processor = self.processor.wrapped
+        owner = processor if processor.chat_template else processor.tokenizer
+        with suppress(Exception):  # A template is a program of the checkpoint's.
+            return str(owner.apply_chat_template(messages, tokenize=False))
+        return ""
+
+    def _filler(self, kind: str, ids: list[int]) -> int:
+        """The config's, or else the token that the processor repeats most."""
+        config = getattr(self.config, "thinker_config", self.config)
+        named = [getattr(config, f"{name}_token_id", None) for name in (kind, "image")]
+        counts = Counter(number for number in ids if number != self.processor.mark)
+        commonest = counts.most_common(1)[0][0] if counts else None
+        for number in (*named, commonest):
+            if isinstance(number, int) and counts[number] >= max(1, counts[commonest or 0] // 8):
+                return number
+        raise Unsupported(f"writes no placeholder for the {kind}")
+
+    def _affixes(self, ids: list[int]) -> Affixes:
+        marks = [place for place, number in enumerate(ids) if number == self.processor.mark]
+        bos = self.processor.wrapped.tokenizer.bos_token
+        return Affixes(tuple(ids[: marks[0]]), tuple(ids[marks[-1] + 1 :]), bos)
+
+    def _require_consistent(
+        self, layout: Processed, arrays: Mapping[str, TokenArray], affixes: Affixes
+    ) -> None:
+        for kind, other in self.parts.items():
+            if (arrays, affixes) != (self.arrays, self.affixes):
+                raise Unsupported(f"treats the text otherwise than beside the {kind}")
+            shared = layout.arguments.keys() & other.layout.arguments.keys()
+            same = layout.arguments.keys() == other.layout.arguments.keys()
+            if shared and not (same and layout.values_key == other.layout.values_key):
+                raise Unsupported(f"gives {min(shared)} for the {kind} too")
+
+    def _prove(self, part: ProcessedPart, item: Decoded, affixes: Affixes) -> None:
+        """A processor may rewrite text that is no placeholder. Then its ids would not be ours."""
+        written, tokenizer = part.placeholder.text, self.processor.wrapped.tokenizer
+        chat = self._chat(["Is", {"type": part.kind}, "\nthis it?"])
+        texts = [chat] * (chat.count(written) == 1) + [f"Are{written}{written}these. {written} b"]
+        for text in texts:
+            items = [item] * text.count(written)
+            bare = bool(affixes.bos and text.startswith(affixes.bos))
+            try:
+                blocks, _ = part.dialogue.blocks(items)
+                theirs = self.processor(
+                    [text], [items], **{"add_special_tokens": False} if bare else {}
+                )
+            except Unsupported:
+                if len(items) == 1:
+                    raise
+                continue  # Such samples are rejected one by one.
+            first, *rest = text.split(written)
+            ours = first + "".join(b.prompt + after for b, after in zip(blocks, rest, strict=True))
+            ids = tokenizer.encode(ours, add_special_tokens=False)
+            ids = ids if bare else [*affixes.prefix, *ids, *affixes.suffix]
+            expected = collapsed(theirs["input_ids"][0].numpy(), [part.layout.token_id])[0].tolist()
+            if ids != expected:
+                at = first_difference(ids, expected)
+                before, after = (tokenizer.decode(some[at : at + 4]) for some in (ids, expected))
+                raise Unsupported(
+                    f"rewrites the text around a placeholder: {before!r} becomes {after!r}"
+                )
+
+    def finished(self) -> tuple[dict[str, ProcessedPart], bool | None]:
+        """The parts, which can now be asked together; and whether they give M-RoPE positions.
+
+        That is None if the model has positions of its own that they cannot give.
+        """
+        dialogue = Dialogue(
+            self.processor,
+            {kind: part.placeholder for kind, part in self.parts.items()},
+            {kind: part.layout.token_id for kind, part in self.parts.items()},
+            tuple(self.arrays),
+            frozenset([*self.unneeded, *self.derived, "labels"]),
+        )
+        mrope: bool | None = False
+        if self.parts and not is_unread("def get_rope_index", model_class(self.config)):
+            mrope = self._follows_mrope(replace(dialogue, mrope=True)) or None
+        dialogue = replace(dialogue, mrope=bool(mrope))
+        return {kind: replace(p, dialogue=dialogue) for kind, p in self.parts.items()}, mrope
+
+    def _follows_mrope(self, dialogue: Dialogue) -> bool:
+        """An item must have the same positions wherever it stands."""
+        for kind in self.parts:
+            item = self.trials(kind)[0]
+            try:
+                (first,), _ = dialogue.blocks([item])
+                (*_, last), _ = dialogue.blocks([item, item], before=_WORDS)
+            except Unsupported:
+                return False
+            assert first.positions and last.positions
+            if not np.array_equal(np.hstack(first.positions), np.hstack(last.positions)):
+                return False
+        return True
+
+
+def placeholder_token(processor: Any, kind: str) -> str:
+    owners = processor, processor.tokenizer
+    return str(next(filter(None, (getattr(o, f"{kind}_token", None) for o in owners)), ""))
+
+
+def _either(first: Callable[[], Outputs], second: Callable[[], Outputs]) -> Outputs:
+    try:
+        return first()
+    except Unsupported:
+        return second()
+
+
+def _fixed(frames: Frames, processor: Processor) -> Frames:
+    count = processor.options("video").get("num_frames") or getattr(
+        processor.component("video"), "num_frames", None
+    )
+    return Frames(replace(frames.rule, max_frames=count or 8), exact=True)
+
+
+def _like(video: Decoded, other: Decoded, count: int | None = None) -> Decoded:
+    """With as many frames as the other, or `count`."""
+    chosen = np.arange(count or len(other.values)) % len(video.values)
+    metadata = {**(video.metadata or {}), "frames_indices": sorted(chosen.tolist())}
+    return Decoded("video", video.values[chosen], metadata)

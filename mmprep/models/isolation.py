@@ -1,0 +1,68 @@
+"""Whether a model keeps packed documents apart: as its type did when tried, and by its config.
+
+This does not import transformers, so that a trainer can ask it too.
+"""
+
+from typing import Any
+
+from msgspec import UNSET
+
+from mmprep.format.batching import PACKED, Batching, Obstacle
+from mmprep.format.model import ModelInfo
+from mmprep.models.tried import tried
+
+_RECURRENT = ("linear", "mamba", "conv", "recurrent", "hybrid", "ssm")
+"""Parts of the names of layer types that carry a state from one token to the next."""
+
+
+def _as_tried(model_type: str) -> Batching:
+    found = tried().get(model_type)
+    return found.batching if found and found.batching else Batching("untried")
+
+
+def decoder_of(config: Any) -> Any:
+    config = getattr(config, "thinker_config", None) or config
+    return getattr(config, "text_config", None) or config
+
+
+def is_recurrent(config: Any) -> bool:
+    decoder, names = decoder_of(config), ("layer_types", "layers_block_type", "block_types")
+    layers = {str(layer) for name in names for layer in getattr(decoder, name, None) or ()}
+    sized = any(getattr(decoder, name, None) for name in ("state_size", "mamba_d_state"))
+    return any(word in layer for layer in layers for word in _RECURRENT) or (sized and not layers)
+
+
+def batching_for(config: Any) -> Batching:
+    """Many types wrap any decoder, so that one must have passed too."""
+    if is_recurrent(config):
+        return Batching("recurrent")
+    batching, inner = _as_tried(config.model_type), decoder_of(config).model_type
+    if batching.obstacle or inner in (config.model_type, tried()[config.model_type].decoder):
+        return batching
+    return decoder if (decoder := _as_tried(inner)).obstacle else batching
+
+
+def batching_of(info: ModelInfo) -> Batching:
+    """Folders that do not say were all packed once, whatever the type of their text model."""
+    if info.batching is not UNSET:
+        return info.batching
+    return _as_tried(info.model_type) if info.family == "text" and info.model_type else PACKED
+
+
+def known_obstacle(config: Any) -> Obstacle | None:
+    """For a model that the shards do not name, such as the decoder of a composed one."""
+    obstacle = batching_for(config).obstacle
+    return obstacle if obstacle in ("recurrent", "leaks") else None
+
+
+def config_of(model: Any) -> Any:
+    """Wrappers (PEFT, DDP, FSDP, compile) come before what they wrap, with its config or none."""
+    configs = (getattr(module, "config", None) for module in model.modules())
+    return next((found for found in configs if hasattr(found, "model_type")), None)
+
+
+def batching_with(info: ModelInfo, model: Any) -> Batching:
+    """That of the shards, unless they would be packed and this model is known to mix them."""
+    batching, config = batching_of(info), config_of(model)
+    obstacle = config is not None and not batching.obstacle and known_obstacle(config)
+    return Batching(obstacle) if obstacle and not batching.masks else batching
