@@ -1,6 +1,7 @@
 """Builds a checkpoint from a model type's shrunk config and processor, and loads it back."""
 
 import copy
+import tempfile
 
 import torch
 import transformers
@@ -40,14 +41,15 @@ def build(model_type, folder):
     if model_type in UNBUILDABLE:
         raise Unbuildable(UNBUILDABLE[model_type])
     spec = SPECS.get(model_type, Spec())
-    try:
-        default = CONFIG_MAPPING[model_type](**copy.deepcopy(spec.defaults))
-        processor = _processor(model_type, spec, default)
-        model = _model(ARCHITECTURES[model_type], _config(default, spec, processor))
-    except ImportError as error:
-        raise Unbuildable(" ".join(str(error).split()).split(". ")[0]) from error
-    model.save_pretrained(folder)
-    processor.save_pretrained(folder)
+    with tempfile.TemporaryDirectory() as scratch:
+        try:
+            default = CONFIG_MAPPING[model_type](**copy.deepcopy(spec.defaults))
+            processor = _processor(model_type, spec, default, scratch)
+            model = _model(ARCHITECTURES[model_type], _config(default, spec, processor))
+        except ImportError as error:
+            raise Unbuildable(" ".join(str(error).split()).split(". ")[0]) from error
+        model.save_pretrained(folder)
+        processor.save_pretrained(folder)
 
 
 def load_model(folder):
@@ -57,13 +59,13 @@ def load_model(folder):
     return getattr(transformers, name).from_pretrained(folder, dtype=torch.float32).eval()
 
 
-def _processor(model_type, spec, default):
+def _processor(model_type, spec, default, scratch):
     if model_type in TEXT or spec.classes.get("processor") == "TokenizersBackend":
         tokenizer = make_tokenizer(spec.tokenizer, spec.tokens, spec.more_tokens)
         tokenizer.chat_template = chat_template({}, bos=spec.tokenizer != "bytes")
         return tokenizer
     values = shrink(default, 1, lambda name, value: None)
-    return make_processor(model_type, spec, _patch_size(values) or 16)
+    return make_processor(model_type, spec, _patch_size(values) or 16, scratch)
 
 
 def _patch_size(values):

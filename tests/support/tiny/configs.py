@@ -30,7 +30,8 @@ SIZES = {
         audio_hidden_size projection_dim projector_hidden_size projection_hidden_size output_dim
         projection_hidden_dim word_embed_proj_dim image_text_hidden_size pooler_output_size
         adapter_in_dim adapter_out_dim adapter_input_size output_proj_dims projector_input_dim
-        projector_output_dim moe_hidden_size ple_embed_dim lru_width""",
+        projector_output_dim moe_hidden_size ple_embed_dim lru_width mm_embed_dim upsample_groups
+        image_token_embed_dim codebook_dim vector_quantization_hidden_dimension""",
     ),
     **_each(
         96,
@@ -42,7 +43,9 @@ SIZES = {
         32,
         """moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size
         shared_experts_intermediate_size moe_shared_expert_intermediate_size share_expert_dim
-        kv_lora_rank q_lora_rank base_channels latent_channels output_channels""",
+        kv_lora_rank q_lora_rank base_channels latent_channels output_channels
+        subpatch_hidden_size ext_pw_out_channel depthwise_separable_out_channel nemo_conv_channels
+        subsampling_conv_channels""",
     ),
     **_each(
         HEADS,
@@ -76,6 +79,17 @@ SIZES = {
     "num_nextn_predict_layers": 0,
 }
 
+# Published values suit far wider models, and would flatten or sharpen these too much.
+SCALES = {
+    "logit_scale": 0.5,
+    "logits_scaling": 2.0,
+    "logits_mup_width_multiplier": 2.0,
+    "output_multiplier": 0.5,
+    "attention_multiplier": 0.25,
+    "embedding_multiplier": 2.0,
+    "residual_multiplier": 0.8,
+}
+
 LAYER_LISTS = {
     "fullatt_block_indexes": [1],
     "global_attn_indexes": [1],
@@ -88,6 +102,7 @@ LAYER_LISTS = {
 def shrink(config, vocabulary, token_id):
     """The arguments of a tiny `config`. `token_id` gives the id for a field's name, or None."""
     names = [each.name for each in dataclasses.fields(config)]
+    names = [config.attribute_map.get(name, name) for name in names]
     values = {name: vars(config)[name] for name in names if name in vars(config)}
     kept = _layers_to_keep(values)
     depth = _depth(values)
@@ -101,12 +116,16 @@ def shrink(config, vocabulary, token_id):
             value = token_id(name, value)
         elif name in LAYER_LISTS:
             value = LAYER_LISTS[name]
+        elif _is_per_layer(name, value, depth) and list(value) == list(range(depth)):
+            value = list(range(len(kept)))
         elif _is_per_layer(name, value, depth):
             value = [value[index] for index in kept]
         elif name in DEPTHS and value == depth:
             value = len(kept)
         elif name in SIZES and type(value) is int and value > 0:
             value = SIZES[name]
+        elif name in SCALES and value:
+            value = SCALES[name]
         small[name] = copy.deepcopy(value)
     _shrink_tiles(small)
     # Latent attention has a key for each head, and some towers cannot group theirs.

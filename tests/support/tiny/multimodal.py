@@ -1,6 +1,8 @@
 """The multimodal types' exceptions to the general rules."""
 
-from tests.support.tiny.configs import EXPERTS, HEAD, WIDTH, WINDOW
+from transformers.image_utils import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
+
+from tests.support.tiny.configs import EXPERTS, HEAD, HEADS, WIDTH, WINDOW
 from tests.support.tiny.processors import FRAMES, TILES, pinpoints
 from tests.support.tiny.spec import Spec
 
@@ -216,8 +218,13 @@ MUSE = Spec(
     images={"max_image_tokens": 24},
     videos={"max_video_frame_tokens": 8},
 )
-INKLING = Spec(image="<|content_image|><|unused_200054|>")
+INKLING = Spec(
+    image="<|content_image|><|unused_200054|>",
+    config={"text_config.rel_extent": 32},
+    images={"size": _square(40)},
+)
 GRANITE_SPEECH = Spec(config={"has_lora_adapter": False})
+RADIO = {"norm_mean": OPENAI_CLIP_MEAN, "norm_std": OPENAI_CLIP_STD}
 MEL128 = {"feature_size": 128}
 
 SPECS = {
@@ -226,7 +233,7 @@ SPECS = {
         config={
             "vision_config.codebook_size": 64,
             "audio_config.codebook_size": 64,
-            "audio_config.codebook_dim": WIDTH,
+            "vision_config.channel_multiplier": [1] * 5,
             "image_token_offset": 384,
             "audio_token_offset": 448,
             "text_config.vocab_size": 512,
@@ -239,12 +246,12 @@ SPECS = {
         tokenizer="metaspace",
         tokens={"image": "<|img|>"},
         config={
-            "vision_config.image_size": 490,
-            "projector_patch_to_query_dict": {1225: 16},
+            "vision_config.image_size": 980,  # the processor takes no smaller default
+            "vision_config.patch_size": 35,
+            "projector_patch_to_query_dict": {196: 8, 784: 16},
             "max_value_projector_patch_to_query_dict": 16,
         },
-        processor={"size_conversion": {490: 16}},
-        images={"max_image_size": 490},
+        processor={"size_conversion": {490: 8, 980: 16}},
     ),
     "aya_vision": Spec(
         tokenizer="bos",
@@ -262,6 +269,7 @@ SPECS = {
             "vocabulary_map": lambda tokenizer: dict(sorted(tokenizer.get_vocab().items())),
             "vq_config.num_embeddings": 80,
             "vq_config.resolution": 64,
+            "vq_config.channel_multiplier": [1] * 5,
         },
         processor={"image_seq_length": 16},
     ),
@@ -285,7 +293,10 @@ SPECS = {
         config={
             "text_config.mlp_layer_types": ["dense", "sparse"],
             "text_config.num_experts_per_tok": 2,
-        }
+            # The tower has learnt queries for the published sizes alone.
+            "vision_config.sam_config.image_size": 1024,
+        },
+        images={"size": _square(1024), "tile_size": 768},
     ),
     "deepseek_vl": DEEPSEEK_VL,
     "deepseek_vl_hybrid": DEEPSEEK_VL.but(
@@ -302,6 +313,20 @@ SPECS = {
     "dots3_note": Spec(
         image="<|img|><|imgpad|><|endofimg|>",
         audio="<|audio_comp_start|><|audio_comp_pad|><|audio_comp_end|>",
+        config=_under(
+            "text_config",
+            {
+                "head_dim": 4 * HEAD,
+                "qk_nope_head_dim": 3 * HEAD,
+                "swa_num_attention_heads": 2,
+                "swa_num_key_value_heads": 2,
+                "swa_q_lora_rank": 32,
+                "swa_kv_lora_rank": 32,
+                "swa_head_dim": 4 * HEAD,
+                "swa_qk_nope_head_dim": 3 * HEAD,
+                "swa_v_head_dim": HEAD,
+            },
+        ),
         images={"temporal_patch_size": 1},
         videos=WHOLE_VIDEO | {"temporal_patch_size": 1},
     ),
@@ -312,6 +337,7 @@ SPECS = {
         config={
             "vocabulary_map": lambda tokenizer: dict(sorted(tokenizer.get_vocab().items())),
             "vq_config.codebook_size": 64,
+            "vq_config.channel_multiplier": [1, 1, 2, 2],
         },
         images={
             "min_pixels": 16 * 16,
@@ -355,13 +381,29 @@ SPECS = {
         ),
         images={"size": _square(128), "do_center_crop": False, "image_seq_length": 17},
     ),
+    "fun_asr_nano": Spec(config={"adaptor_config.intermediate_size": WIDTH // 4}),
     "fuyu": PLAIN.but(
         tokenizer="metaspace",
-        more_tokens=("|SPEAKER|", "|NEWLINE|"),
         images={"size": {"height": 120, "width": 180}},
     ),
     "gemma3": GEMMA3,
-    "gemma3n": Spec(tokenizer="bos"),
+    "gemma3n": Spec(
+        tokenizer="bos",
+        # The towers embed the last ids themselves, so the order matters.
+        tokens={role: f"<|{role}|>" for role in ("boi", "boa", "eoi", "image", "eoa", "audio")},
+        config={
+            "text_config.vocab_size_per_layer_input": _id("<|eoi|>"),
+            "text_config.intermediate_size": 96,
+            "vision_config.vocab_offset": _id("<|eoi|>"),
+            "vision_config.vocab_size": 2,
+            "vision_config.hidden_size": 2048,
+            "vision_config.model_args": {"channel_multiplier": 0.03},
+            "audio_config.vocab_offset": _id("<|eoa|>"),
+            "audio_config.vocab_size": 16,
+            "vision_soft_tokens_per_image": 256,
+        },
+        images={"size": _square(256)},
+    ),
     "gemma4": GEMMA4.but(config=GEMMA_EXPERTS | {"text_config.enable_moe_block": True}),
     "gemma4_unified": GEMMA4,
     "git": PLAIN.but(tokenizer="bos"),
@@ -374,6 +416,11 @@ SPECS = {
         videos={"min_image_tokens": 4, "max_image_tokens": 24},
     ),
     "glm_ocr": GLM.but(classes=_classes("Glm46V", "Glm46V", "Glm46V"), config=_mrope(2, 3, 3)),
+    "glmasr": Spec(
+        audio="<|begin_of_audio|><|pad|><|end_of_audio|>",
+        sounds=MEL128,
+        config={"audio_config.intermediate_size": 4 * WIDTH},
+    ),
     "glmga": GLM4.but(classes=_classes("Glm46V")),
     "got_ocr2": GOT,
     "granite4_vision": LLAVA_NEXT.but(
@@ -390,6 +437,8 @@ SPECS = {
         config={"vision_config.scale_factor": 2},
         processor={"image_seq_len": 4},
     ),
+    "granite_speech": GRANITE_SPEECH,
+    "granite_speech_plus": GRANITE_SPEECH,
     "hunyuan_vl": Spec(
         image="<|image_start|><|image|><|image_end|>",
         config=_mrope(2, 2, 2, 2)
@@ -424,15 +473,31 @@ SPECS = {
     "idefics3": IDEFICS3,
     "inkling2": INKLING,
     "inkling2_loop": INKLING.but(
-        config={"text_config.loop_layer_index_start": 0, "text_config.loop_layer_index_end": 2}
+        config=_under(
+            "text_config",
+            {
+                "n_layers_per_attn_res_block": 1,
+                "loop_layer_index_start": 1,
+                "loop_layer_index_end": 3,
+                "num_hidden_layers": 4,
+                "layer_types": ["hybrid_sliding", "hybrid"] * 2,
+            },
+        )
     ),
     "inkling_mm_model": INKLING.but(
-        audio="<|content_audio_input|><|unused_200053|>", images={"size": _square(40)}
+        audio="<|content_audio_input|><|unused_200053|>",
+        config={"vision_config.n_layers": 2, "audio_config.mel_vocab_size": 16},
     ),
     "instructblip": BLIP2,
     "instructblipvideo": BLIP2.but(classes=_classes("InstructBlipVideo")),
     "internvl": INTERNVL,
-    "janus": DEEPSEEK_VL.but(config={"vision_config.num_image_tokens": 16}),
+    "janus": DEEPSEEK_VL.but(
+        config={
+            "vision_config.num_image_tokens": 16,
+            "vq_config.num_embeddings": 64,
+            "vq_config.channel_multiplier": [1] * 5,
+        }
+    ),
     "kimi_k25": Spec(
         image="<|media_begin|>image<|media_content|><|media_pad|><|media_end|>\n",
         tokens={"vision_start": "<|media_begin|>", "vision_end": "<|media_end|>"},
@@ -450,6 +515,17 @@ SPECS = {
         classes=_classes("Kosmos2_5"),
         processor={"num_image_tokens": 8},
         images={"max_patches": 32},
+    ),
+    "kyutai_speech_to_text": PLAIN.but(
+        config={
+            "codebook_vocab_size": 65,
+            "num_codebooks": 4,
+            "audio_bos_token_id": 64,
+            "vocab_size": 384,
+            "audio_pad_token_id": 384 + 4 * 65,
+            "codec_config.codebook_size": 64,
+            "codec_config.num_quantizers": 4,
+        }
     ),
     "lfm2_vl": Spec(
         tokenizer="bos",
@@ -512,15 +588,34 @@ SPECS = {
     "molmo2": MOLMO,
     "molmo3": MOLMO,
     "moonshine": PLAIN.but(tokenizer="metaspace"),
+    "moss_transcribe_diarize": Spec(audio="<|audio_start|><|audio_pad|><|audio_end|>\n"),
     "muse_glimmer": MUSE,
     "muse_spark": MUSE.but(config={"audio_config.hidden_sizes": [16, 16, 32, 32]}),
-    "nemotron_h_omni": Spec(
-        defaults={"audio_config": {}},
-        classes=_classes(sounds="Parakeet"),
-        config={"vision_config.max_img_size": 256},
-        images={"min_num_patches": 16, "max_num_patches": 96},
-        videos={"video_target_num_patches": 32},
+    "nemo_speechlm": Spec(
+        config={
+            f"{tower}.num_key_value_heads": HEADS
+            for tower in (
+                "audio_config.asr_config",
+                "audio_config.diarization_config.audio_config",
+                "word_timestamp_config",
+            )
+        },
+        sounds=MEL128,
     ),
+    "nemotron_h_omni": Spec(
+        defaults={"audio_config": {"num_mel_bins": 128}},
+        classes=_classes(sounds="Parakeet"),
+        config={
+            "vision_config.max_img_size": 256,
+            "audio_config.projection_hidden_size": WIDTH,
+            "audio_config.projection_bias": False,
+            "audio_config.num_key_value_heads": HEADS,
+        },
+        images=RADIO | {"min_num_patches": 16, "max_num_patches": 96},
+        videos=RADIO | {"video_target_num_patches": 32},
+        sounds=MEL128,
+    ),
+    "omniasr": Spec(config={"audio_config.conv_dim": [32] * 7}),
     "ovis2": Spec(
         image="<image>\n",
         config={
@@ -533,10 +628,29 @@ SPECS = {
     ),
     "paddleocr_vl": Spec(image="<|vision_start|><|image|><|vision_end|>", config=_mrope(2, 3, 3)),
     "paligemma": PLAIN.but(tokenizer="bos", images={"image_seq_length": 16}),
-    "perception_lm": Spec(tokenizer="bos"),
-    "phi4_multimodal": Spec(),
+    "perception_lm": Spec(
+        tokenizer="bos",
+        config={
+            "projector_pooling_ratio": 2,
+            "vision_config.architecture": "vit_pe_core_large_patch14_336",
+            "vision_config.model_args": {
+                "embed_dim": WIDTH,
+                "depth": 2,
+                "num_heads": 4,
+                "img_size": [56, 56],
+                "ref_feat_shape": [4, 4],
+                "global_pool": "",
+                "use_post_transformer_norm": False,
+                "init_values": 0.1,
+            },
+        },
+        processor={"patch_size": 14},
+        images={"tile_size": 56, "max_num_tiles": TILES, "size": _square(56)},
+        videos={"size": _square(56)},
+    ),
+    "phi4_multimodal": Spec(config={"vision_config.crop_size": 56}, images={"dynamic_hd": TILES}),
     "pix2struct": PLAIN.but(images={"max_patches": 32}),
-    "pp_chart2table": GOT,
+    "pp_chart2table": GOT.but(chat=True, image=f"<img>{'<imgpad>' * 256}</img>\n"),
     "pp_formulanet": PLAIN.but(
         config=_under(
             "vision_config",
@@ -553,9 +667,11 @@ SPECS = {
     "qwen2_5_omni": _omni(THINKER),
     "qwen2_5_omni_thinker": THINKER,
     "qwen2_5_vl": QWEN2,
+    "qwen2_audio": Spec(audio="<|audio_bos|><|AUDIO|><|audio_eos|>\n", sounds=MEL128),
     "qwen2_vl": QWEN2,
     "qwen3_5": QWEN3_5,
     "qwen3_5_moe": QWEN3_5,
+    "qwen3_asr": Spec(audio="<|audio_bos|><|audio|><|audio_eos|>"),
     "qwen3_omni_moe": _omni(THINKER3),
     "qwen3_omni_moe_thinker": THINKER3,
     "qwen3_vl": QWEN3,
@@ -581,25 +697,35 @@ SPECS = {
         processor=GEMMA3.processor,
         images=GEMMA3.images,
     ),
-    "udop": PLAIN.but(images={"apply_ocr": False}),
+    "udop": PLAIN.but(tokenizer="layout", images={"apply_ocr": False}),
     "unlimited_ocr": DEEPSEEK_OCR,
+    "vibevoice_asr": Spec(
+        audio="<|object_ref_start|><|box_start|><|object_ref_end|>\n",
+        config={
+            f"{kind}_tokenizer_encoder_config.{name}": value
+            for kind in ("acoustic", "semantic")
+            for name, value in (("depths", [1] * 7), ("num_filters", 2))
+        },
+    ),
     "video_llama_3": Spec(image="<|image_pad|>\n", video="<|video_pad|>\n"),
     "video_llava": LLAVA,
     "vipllava": LLAVA.but(config={"vision_feature_layer": [-2, -1]}),
     "vision-encoder-decoder": PLAIN.but(tokenizer="bos", classes=_classes("TrOCR", "ViT")),
-    "whisper": PLAIN,
-    "fun_asr_nano": Spec(),
-    "glmasr": Spec(
-        audio="<|begin_of_audio|><|pad|><|end_of_audio|>",
+    "voxtral": PLAIN.but(
+        tokenizer="tekken",
+        tekken={"chunk_length_s": 30.0},
+        config={"audio_token_id": _id("[AUDIO]"), "audio_config.intermediate_size": 4 * WIDTH},
         sounds=MEL128,
-        config={"audio_config.intermediate_size": 4 * WIDTH},
     ),
-    "granite_speech": GRANITE_SPEECH,
-    "granite_speech_plus": GRANITE_SPEECH,
-    "kyutai_speech_to_text": PLAIN,
-    "moss_transcribe_diarize": Spec(),
-    "qwen2_audio": Spec(audio="<|audio_bos|><|AUDIO|><|audio_eos|>\n", sounds=MEL128),
-    "qwen3_asr": Spec(audio="<|audio_bos|><|audio|><|audio_eos|>"),
-    "vibevoice_asr": Spec(audio="<|object_ref_start|><|box_start|><|object_ref_end|>\n"),
-    "voxtral": PLAIN.but(sounds=MEL128),
+    "voxtral_realtime": PLAIN.but(
+        tokenizer="tekken",
+        tekken={
+            "transcription_format": "streaming",
+            "transcription_delay_ms": 480,
+            "streaming_look_ahead_ms": 2.5,
+            "streaming_look_back_ms": 52.5,
+            "streaming_n_left_pad_tokens": 8,
+        },
+    ),
+    "whisper": PLAIN,
 }

@@ -11,7 +11,8 @@ from transformers.models.auto.processing_auto import PROCESSOR_MAPPING_NAMES
 from transformers.models.auto.video_processing_auto import VIDEO_PROCESSOR_MAPPING_NAMES
 
 from tests.support.tiny.configs import PATCHES
-from tests.support.tiny.vocabulary import chat_template, make_tokenizer
+from tests.support.tiny.tekken import make_tekken
+from tests.support.tiny.vocabulary import chat_template, make_layout_tokenizer, make_tokenizer
 
 FRAMES, TILES, MOST_TOKENS = 4, 4, 24
 TOKEN = re.compile(r"</?[|A-Za-z][\w|:-]*>|\[[A-Z_]+\]")
@@ -23,10 +24,12 @@ PARTS = {
 }
 
 
-def make_processor(model_type, spec, patch):
-    """The processor for a vision tower whose patches are `patch` pixels wide."""
+def make_processor(model_type, spec, patch, scratch):
+    """The processor for a vision tower whose patches are `patch` pixels wide.
+
+    Its tokenizer may need files in the folder `scratch` until it is saved.
+    """
     kind = _class(spec.classes.get("processor") or PROCESSOR_MAPPING_NAMES[model_type])
-    tokenizer = _tokenizer(kind, spec)
     accepted = inspect.signature(kind.__init__).parameters
     arguments = {"patch_size": patch} if "patch_size" in accepted else {}
     media = []
@@ -37,7 +40,7 @@ def make_processor(model_type, spec, patch):
             arguments[name] = _part(part, medium, spec, patch)
             media.append(medium)
         else:
-            arguments[name] = tokenizer if name == "tokenizer" else _tokenizer(kind, spec)
+            arguments[name] = _tokenizer(kind, spec, scratch)
     processor = kind(**arguments | spec.processor)
     if spec.chat:
         markers = {medium: _marker(processor, spec, medium) for medium in media}
@@ -57,7 +60,15 @@ def _marker(processor, spec, medium):
     return getattr(processor, f"{medium}_token", None) if marker is None else marker
 
 
-def _tokenizer(kind, spec):
+def _tokenizer(kind, spec, scratch):
+    if spec.tokenizer == "tekken":
+        return make_tekken(scratch, spec.tekken)
+    if spec.tokenizer == "layout":
+        return make_layout_tokenizer()
+    return _inferred_tokenizer(kind, spec)
+
+
+def _inferred_tokenizer(kind, spec):
     """With the tokens that the processor's source spells out, or asks its tokenizer for."""
     tree = ast.parse(inspect.getsource(inspect.getmodule(kind)))
     prose = {node.value for node in ast.walk(tree) if isinstance(node, ast.Expr)}
@@ -71,7 +82,10 @@ def _tokenizer(kind, spec):
     source = ast.unparse(tree)
     asked = set(re.findall(r"tokenizer\.(\w+)_token\b", source)) - {"bos", "eos", "pad", "unk"}
     optional = re.findall(r"(?:has|get)attr\(tokenizer, '(\w+)_token'", source)
-    named = {role: f"<|{role}|>" for role in sorted(asked - {"add_bos", "add_eos", *optional})}
+    named = {
+        role: f"<|{role}|>"
+        for role in sorted(asked - {"add_bos", "add_eos", *optional, *spec.tokens})
+    }
     return make_tokenizer(spec.tokenizer, named | spec.tokens, [*spelt, *spec.more_tokens])
 
 

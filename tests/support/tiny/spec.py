@@ -12,7 +12,9 @@ class Spec:
     audio: str | None = None
     chat: bool = True
     # Byte-level without or with a BOS ("bytes", "bos"), or like Llama's ("metaspace").
+    # Some processors need their own: "layout", or "tekken" with its audio settings.
     tokenizer: str = "bytes"
+    tekken: dict = field(default_factory=dict)
     # Special tokens by role: "boi" is the tokenizer's `boi_token` and the config's `boi_token_id`.
     tokens: dict = field(default_factory=dict)
     more_tokens: tuple = ()

@@ -4,7 +4,7 @@ import json
 import string
 
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors
-from transformers import TokenizersBackend
+from transformers import TokenizersBackend, UdopTokenizer
 
 # Each is made by adding its last character to an earlier one, or to a single character.
 MERGED = [
@@ -14,6 +14,8 @@ MERGED = [
 WORDS = r" ?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+\n*|\s*\n+|\s+(?!\S)|\s+"
 # Models compare ids with those of the roles' names.
 ROLES = ("system", "user", "assistant")
+# Ordinary pieces, since Fuyu's processor drops the "▁" that it expects before them.
+FUYU = ("|SPEAKER|", "|NEWLINE|")
 BOS, EOS, PAD, UNKNOWN = "<s>", "<|im_end|>", "<pad>", "<unk>"
 
 
@@ -22,7 +24,7 @@ def make_tokenizer(style, named, special):
     named = {"pad": PAD, "bos": BOS, "eos": EOS, "unk": UNKNOWN} | named
     first = list(dict.fromkeys(named[role] for role in ("pad", "bos", "eos", "unk")))
     backend = _metaspace(first) if style == "metaspace" else _byte_level(first)
-    backend.add_special_tokens([*first, "<|im_start|>", EOS, *named.values(), *special])
+    backend.add_special_tokens([*first, "<|im_start|>", EOS, *special, *named.values()])
     if style != "bytes":
         bos = named["bos"]
         backend.post_processor = processors.TemplateProcessing(
@@ -33,6 +35,12 @@ def make_tokenizer(style, named, special):
         name: roles.pop(name) for name in TokenizersBackend.SPECIAL_TOKENS_ATTRIBUTES & roles.keys()
     }
     return TokenizersBackend(tokenizer_object=backend, extra_special_tokens=roles, **usual)
+
+
+def make_layout_tokenizer():
+    """UDOP's own class, which gives each token its word's box."""
+    pieces = [PAD, "</s>", UNKNOWN, "▁", "▁a", "▁the", *string.printable.strip()]
+    return UdopTokenizer(vocab=[(piece, -1.0) for piece in pieces])
 
 
 def chat_template(markers, bos):
@@ -55,8 +63,8 @@ def chat_template(markers, bos):
     )
 
 
-def _bpe(alphabet, spelling, **options):
-    words = [role[:end] for role in ROLES for end in range(2, len(role) + 1)]
+def _bpe(alphabet, spelling, whole=ROLES, **options):
+    words = [word[:end] for word in whole for end in range(2, len(word) + 1)]
     merged = [token.translate(str.maketrans(spelling)) for token in [*words, *MERGED]]
     ids = {token: index for index, token in enumerate(dict.fromkeys([*alphabet, *merged]))}
     return Tokenizer(models.BPE(ids, [(token[:-1], token[-1]) for token in merged], **options))
@@ -76,8 +84,8 @@ def _byte_level(first):
 
 def _metaspace(first):
     fallback = [f"<0x{byte:02X}>" for byte in range(256)]
-    alphabet = [*first, *fallback, *"▁\n.:", *string.ascii_letters]
-    backend = _bpe(alphabet, {" ": "▁"}, byte_fallback=True)
+    alphabet = [*first, *fallback, *"▁\n.:|", *string.ascii_letters]
+    backend = _bpe(alphabet, {" ": "▁"}, ROLES + FUYU, byte_fallback=True)
     backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
     backend.decoder = decoders.Sequence(
         [

@@ -3,7 +3,7 @@
 import torch
 
 SPREAD = 0.2
-GAIN = 1.6  # what SPREAD gives at the models' width; wider inputs would swamp float32
+GAIN = 1.6  # what SPREAD gives at the models' width, kept for layers of any other width
 
 
 @torch.no_grad()
@@ -21,9 +21,12 @@ def _redraw(module, name, weight):
     if name == "A_log":
         # A state that decays slowly carries one document into the next, if the model lets it.
         weight.uniform_(0.05, 0.5).log_()
+    elif name == "original0":  # the lengths of a normalised weight's rows
+        weight.fill_(GAIN)
+    elif name == "weight" and isinstance(module, torch.nn.Linear | torch.nn.modules.conv._ConvNd):
+        weight.normal_(0, GAIN / weight[0].numel() ** 0.5)
     elif weight.squeeze().ndim > 1 or (weight.ndim > 1 and not _is_constant(weight)):
-        mixes = isinstance(module, torch.nn.Linear | torch.nn.modules.conv._ConvNd)
-        weight.normal_(0, min(SPREAD, GAIN / weight[0].numel() ** 0.5) if mixes else SPREAD)
+        weight.normal_(0, SPREAD)
     elif _is_constant(weight):
         start = weight.flatten()[0].item()
         if "bias" in name:
