@@ -37,6 +37,8 @@ class Media(Struct, omit_defaults=True, gc=False):
 
 class Image(Media, tag="image"):
     kind: ClassVar[str] = "image"
+    page: int | None = None
+    """From 1, of a file that holds several: TIFF, PDF or HEIC."""
 
 
 TimeRange = tuple[float, float | None]
@@ -56,6 +58,10 @@ class Video(Media, tag="video"):
 class Audio(Media, tag="audio"):
     kind: ClassVar[str] = "audio"
     clip: TimeRange | None = None
+    channel: int | None = None
+    """From 0: the only channel that is heard. Without it, all are mixed."""
+    channels: "list[Audio] | None" = None
+    """In place of `path`, one file for each channel. `clip` and `channel` apply to the whole."""
 
 
 class Tensor(Media, tag="tensor"):
@@ -129,9 +135,14 @@ class Sample(Origin):
                         yield part
 
     def files(self) -> Iterator[AnyMedia]:
-        """Like `media`, but with each list of frames replaced by its images."""
+        """Like `media`, but with each list of frames or channels replaced by its files."""
         for media in self.media():
-            yield from media.frames if isinstance(media, Video) and media.frames else [media]
+            if isinstance(media, Video) and media.frames:
+                yield from media.frames
+            elif isinstance(media, Audio) and media.channels:
+                yield from media.channels
+            else:
+                yield media
 
     def with_turns(self, change: Callable[[list[Turn]], list[Turn]]) -> Self:
         """`change` is given the messages, and then each ending of a pair."""
