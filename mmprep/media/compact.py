@@ -16,6 +16,7 @@ from mmprep.format.compact import (
     PixelRecipe,
     TensorRecipe,
 )
+from mmprep.media.audio.decode import reads_plainly
 from mmprep.media.audio.mel import mel_windows, read_wave
 from mmprep.media.image import read_image
 from mmprep.media.resize import Pixels, render
@@ -34,7 +35,8 @@ _MOST_HELD = 32 << 20
 
 def held(media: Media) -> Media:
     """In memory if it is decoded whole anyway, so that keeping its bytes takes no second read."""
-    if not (isinstance(media, Image) or (isinstance(media, Audio) and not media.clip)):
+    is_whole_sound = isinstance(media, Audio) and not media.clip and reads_plainly(media)
+    if not (isinstance(media, Image) or is_whole_sound):
         return media
     with open_source(media) as source:
         if source.seek(0, 2) > _MOST_HELD:
@@ -47,7 +49,12 @@ def held(media: Media) -> Media:
 def compacted(
     media: Media, tensors: Tensors, plan: DecodePlan, frames: list[int] | None, decoder: str
 ) -> tuple[Tensors, DecodeRecipe | None]:
-    """The original bytes and their recipe where those are smaller. `frames` are a video's kept."""
+    """The original bytes and their recipe where those are smaller. `frames` are a video's kept.
+
+    What a loader of an earlier release would decode otherwise stays decoded.
+    """
+    if isinstance(media, Audio) and not reads_plainly(media):
+        return tensors, None
     made = ["mel"] if isinstance(plan, MelRecipe) else list(plan)
     files, numbers = [media], frames if isinstance(media, Video) and frames else [0]
     is_video = isinstance(media, Video)
@@ -75,7 +82,7 @@ def compacted(
 
 def decode_original(data: bytes, recipe: DecodeRecipe, name: str) -> Tensors:
     if isinstance(recipe, MelRecipe):
-        wave, _ = read_wave(HeldAudio(name, clip=recipe.clip, data=data), recipe)
+        wave, _ = read_wave(HeldAudio(name, clip=recipe.clip, data=data), recipe, plain=True)
         return {"mel": mel_windows(wave, recipe, name)}
 
     def tensors(frames: Iterable[Pixels], _: int = 0) -> Tensors:

@@ -45,6 +45,15 @@ def require_sane_length(path: str, frames: int, seconds: float = 0) -> None:
         )
 
 
+def require_sane_sound(path: str, samples: int) -> None:
+    if samples > MAX_SOUND_SAMPLES:
+        raise BadSample(
+            "too_large",
+            f"{path} would decode to over {MAX_SOUND_SAMPLES:,} samples; "
+            "lower --max-windows or give it a clip",
+        )
+
+
 def require_storable(path: str, count: int, height: int, width: int) -> None:
     if count * height * width > MAX_STORED_PIXELS or height * width > MAX_PIXELS:
         raise BadSample(

@@ -43,6 +43,8 @@ def name_of(source: Media) -> str:
     """For messages."""
     if isinstance(source, Video) and source.frames:
         return f"the list of frames from {name_of(source.frames[0])}"
+    if isinstance(source, Audio) and source.channels:
+        return f"the list of channels from {name_of(source.channels[0])}"
     return source.path if source.offset is None else f"{source.path}:{source.offset}"
 
 
@@ -87,4 +89,6 @@ def reference_of(media: Media) -> str:
     if isinstance(media, Video) and media.frames:
         frames = list(dict.fromkeys(map(reference_of, media.frames)))
         return frames[0] if len(frames) == 1 else digest(frames)
+    if isinstance(media, Audio) and media.channels:
+        return digest(list(map(reference_of, media.channels)))
     return media.digest or digest([posixpath.normpath(media.path), media.offset])

@@ -95,3 +95,26 @@ def cut(path, share=0.6):
     with open(path, "r+b") as file:
         file.truncate(int(file.seek(0, 2) * share))
     return str(path)
+
+
+def write_film(path, codecs=("libx264", "pcm_s16le"), picture_at=0, sound_at=((0, 4),), rate=16000):
+    """10 frames a second from `picture_at` until 4 s, and the stretches `sound_at` of `sound(4)`.
+
+    Without a codec for the picture, there is only the sound.
+    """
+    wave = (sound(4, rate).T * 32767).astype(np.int16)
+    with av.open(str(path), "w") as container:
+        video = codecs[0] and container.add_stream(codecs[0], rate=10, width=32, height=32)
+        audio = container.add_stream(codecs[1], rate=rate, layout="mono")
+        packets = []
+        for number in range(round(10 * picture_at), 40) if video else ():
+            frame = av.VideoFrame.from_ndarray(np.full((32, 32, 3), 6 * number, np.uint8))
+            frame.pts, frame.time_base = number, Fraction(1, 10)
+            packets += video.encode(frame)
+        for start, end in sound_at:
+            for at in range(round(start * rate), round(end * rate), rate // 20):
+                frame = av.AudioFrame.from_ndarray(wave[:, at : at + rate // 20], "s16", "mono")
+                frame.sample_rate, frame.pts, frame.time_base = rate, at, Fraction(1, rate)
+                packets += audio.encode(frame)
+        container.mux(packets + (video.encode(None) if video else []) + audio.encode(None))
+    return str(path)

@@ -78,9 +78,9 @@ def _filters(packed: bytes, bands: int) -> MelFilters:
     return MelFilters(np.frombuffer(zlib.decompress(packed), "<f4").reshape(bands, -1))
 
 
-def read_wave(source: Audio, recipe: MelRecipe) -> tuple[Wave, bool]:
+def read_wave(source: Audio, recipe: MelRecipe, plain: bool = False) -> tuple[Wave, bool]:
     """The samples, and whether the sound went on after them."""
-    wave, cut = read_audio(source, recipe.rate, recipe.longest)
+    wave, cut = read_audio(source, recipe.rate, recipe.longest, plain)
     if recipe.level != "keep":
         wave = peak_normalised(wave)
     if recipe.level == "peak-int16":

@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import av
 from av.container import InputContainer
-from av.stream import Disposition
 
 from mmprep.errors import BadSample
 from mmprep.media import faults
+from mmprep.media.clock import SLACK, clock_zero, picture_stream, start_of
 from mmprep.media.container import demux
 from mmprep.media.source import clip_bounds
 from mmprep.sample import TimeRange
@@ -41,6 +41,10 @@ class Timeline:
     """The frames came without times: from a list, a folder or an array."""
     assumed: bool = False
     """Nor did the record give their rate."""
+    start: float = 0.0
+    """Seconds from the container's start to the first frame, of the clip if it is one."""
+    has_sound: bool = False
+    """Whether the container also has a sound track."""
 
     def __len__(self) -> int:
         return len(self.ticks)
@@ -67,19 +71,42 @@ class Timeline:
         start, end = clip_bounds(clip, name)
         if self.assumed:
             raise BadSample("bad_record", f"{name} has a clip but no frame rate; give its `fps`")
-        if start >= max(self.duration, self.seconds(-1)):
+        if start - self.start >= max(self.duration, self.seconds(-1)):
             raise faults.clip_outside(name, start)
+        if end <= self.start:
+            raise BadSample(
+                "bad_record",
+                f"the picture of {name} starts at {self.start:.2f} s, after its clip ends at "
+                f"{end} s; mend the clip",
+            )
+        start, end = max(0, start - self.start), end - self.start
         frames, slack = range(len(self)), 0.001  # Times may be rounded to milliseconds.
         first = bisect_right(frames, start + slack, key=self.seconds) - 1
         stop = max(first + 1, bisect_left(frames, end - slack, key=self.seconds))
         until = self.seconds(stop) if stop < len(self) else self.seconds(-1) + 1 / self.fps
         span = until - self.seconds(first)
         fps = self.fps if abs(span * self.fps - (stop - first)) < 0.5 else (stop - first) / span
-        return replace(self, ticks=self.ticks[first:stop], fps=fps, first=first)
+        shown_at = self.start + self.seconds(first)
+        return replace(self, ticks=self.ticks[first:stop], fps=fps, first=first, start=shown_at)
 
     @classmethod
     def of(cls, stream: av.VideoStream, frames: Sequence[tuple[int | None, int]]) -> "Timeline":
         """From each frame's time and duration."""
+        timeline, container = cls._of_frames(stream, frames), stream.container
+        assert isinstance(container, InputContainer)
+        first, zero = start_of(stream), clock_zero(container)
+        # A header does not know when a picture begins that comes long after the sound.
+        times = [pts for pts, _ in frames if pts is not None]
+        if times and stream.time_base and container.format.name.startswith(_EXACT_TIMES):
+            first = float(min(times) * stream.time_base)
+        late = 0.0 if first is None or zero is None else first - zero
+        has_sound = bool(container.streams.audio)
+        return replace(timeline, start=late if late > SLACK else 0.0, has_sound=has_sound)
+
+    @classmethod
+    def _of_frames(
+        cls, stream: av.VideoStream, frames: Sequence[tuple[int | None, int]]
+    ) -> "Timeline":
         time_base = stream.time_base or Fraction(1, 25)
         nominal = stream.average_rate or stream.guessed_rate or Fraction(25)
         timed = sorted((pts, duration) for pts, duration in frames if pts is not None)
@@ -93,11 +120,8 @@ class Timeline:
 
 
 def video_stream(container: InputContainer, path: str) -> av.VideoStream:
-    """The first default stream, or else the first. Cover pictures are not video."""
-    streams = [s for s in container.streams.video if not s.disposition & Disposition.attached_pic]
-    if not streams:
+    if (stream := picture_stream(container)) is None:
         raise BadSample("bad_media", f"{path} has no video stream; list it as what it is")
-    stream = next((s for s in streams if s.disposition & Disposition.default), streams[0])
     if stream.codec_context is None:
         raise BadSample("bad_media", f"{path} has a codec that FFmpeg lacks; convert it to H.264")
     faults.require_sane_size(path, stream.codec_context.height, stream.codec_context.width)

@@ -86,7 +86,7 @@ def count_timing(video: Video, timeline: Timeline, notes: set[str]) -> None:
         notes.add("frames without times, taken to be at the record's fps")
     elif video.fps and abs(video.fps / timeline.fps - 1) > _SAME_RATE:
         notes.add("an fps that is not the video's own, ignored; target_fps sets the rate to keep")
-    if video.clip and (video.clip[1] or 0) - video.clip[0] > timeline.duration + 1:
+    if video.clip and (video.clip[1] or 0) > timeline.start + timeline.duration + 1:
         notes.add("clip that ends after its media does")
 
 
