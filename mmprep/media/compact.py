@@ -6,6 +6,7 @@ from itertools import accumulate
 from typing import Any
 
 import numpy as np
+from msgspec.structs import asdict
 from numpy.typing import NDArray
 
 from mmprep.format.compact import (
@@ -19,6 +20,7 @@ from mmprep.format.compact import (
 from mmprep.media.audio.decode import reads_plainly
 from mmprep.media.audio.mel import mel_windows, read_wave
 from mmprep.media.image import read_image
+from mmprep.media.pages import extra_for
 from mmprep.media.resize import Pixels, render
 from mmprep.media.source import HeldAudio, HeldImage, HeldVideo, open_source
 from mmprep.media.video import read_frames
@@ -43,7 +45,8 @@ def held(media: Media) -> Media:
             return media
         source.seek(0)
         kind = HeldImage if isinstance(media, Image) else HeldAudio
-        return kind(source.name, purpose=media.purpose, data=source.read())
+        fields: dict[str, Any] = {**asdict(media), "path": source.name, "offset": None}
+        return kind(**fields, data=source.read())
 
 
 def compacted(
@@ -71,6 +74,8 @@ def compacted(
                 return tensors, None
             source.seek(0)
             pieces.append(source.read())
+        if getattr(file, "page", None) or extra_for(pieces[-1]):
+            return tensors, None
     kept = {name: tensor for name, tensor in tensors.items() if name not in made}
     kept[ORIGINAL] = np.frombuffer(b"".join(pieces), np.uint8)
     if isinstance(plan, MelRecipe):

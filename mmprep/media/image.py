@@ -1,10 +1,9 @@
 """Decoding an image, by its content, into upright RGB."""
 
-import io
 import re
 import struct
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -17,6 +16,7 @@ from mmprep.errors import BadSample
 from mmprep.media import faults
 from mmprep.media.geometry import Size
 from mmprep.media.orientation import BY_EXIF, UPRIGHT, Orientation
+from mmprep.media.pages import ANIMATIONS, extra_for, frame_numbers, open_page
 from mmprep.media.source import open_source
 from mmprep.sample import Media
 
@@ -45,9 +45,12 @@ _PNG_METADATA = (b"eXIf", b"exif", b"adobe.xmp")
 _JPEG_MARKER = re.compile(rb"\xff[\xc0-\xfe]")
 
 
-def read_image(source: Media | str) -> NDArray[np.uint8]:
-    """[H, W, 3], with transparency composited on white. Of an animation, the first frame."""
-    return read_turned(source)[0]
+def read_image(source: Media | str, notes: set[str] | None = None) -> NDArray[np.uint8]:
+    """[H, W, 3], with transparency composited on white. Of several, its `page` or the first."""
+    image = ImageFile(source)
+    if notes is not None:
+        notes |= image.notes
+    return image.pixels()
 
 
 def read_turned(source: Media | str) -> tuple[NDArray[np.uint8], Orientation]:
@@ -59,17 +62,38 @@ def read_turned(source: Media | str) -> tuple[NDArray[np.uint8], Orientation]:
 class ImageFile:
     """An image's upright size and orientation from its header, and its pixels on request.
 
-    A format that may state either of them later in the file is decoded at once.
+    A format that may state either of them later in the file is decoded at once. `whole` says that
+    the caller takes all of its pages, so that a record need not choose one.
     """
 
-    def __init__(self, source: Media | str) -> None:
+    def __init__(self, source: Media | str, whole: bool = False) -> None:
         with open_source(source) as file:
             self._data, self._name = file.read(), file.name
         self._image: Image.Image | None = None
         self._pixels: NDArray[np.uint8] | None = None
-        self.orientation = UPRIGHT
+        self._page: int | None = getattr(source, "page", None)
+        self.orientation, self.pages, self.is_animation = UPRIGHT, 1, False
         with self._rejecting():
-            self.size = _plain_jpeg_size(self._data, self._name) or self._read_header()
+            plain = _plain_jpeg_size(self._data, self._name) if self._page is None else None
+            self.size = plain or self._read_header()
+        if self.is_ambiguous and not whole and extra_for(self._data) == "pdf":
+            raise BadSample(
+                "bad_record",
+                f"{self._name} has {self.pages} pages; give the record a `page`, counted from 1",
+            )
+
+    @property
+    def is_ambiguous(self) -> bool:
+        """Whether the file holds several pictures, and the record chose none."""
+        return self.pages > 1 and self._page is None
+
+    @property
+    def notes(self) -> set[str]:
+        if not self.is_ambiguous:
+            return set()
+        if self.is_animation:
+            return {"an animation as an image, of which the first frame is used; see `video`"}
+        return {"an image of several pages, of which only one is used; choose it with `page`"}
 
     def pixels(self) -> NDArray[np.uint8]:
         """[H, W, 3], upright, and with transparency composited on white."""
@@ -79,6 +103,24 @@ class ImageFile:
             if self._pixels is None:
                 self._pixels = self.orientation.apply(self._decode(self._image or self._open()))
         return self._pixels
+
+    def durations(self) -> list[float]:
+        """Of an animation's frames, in milliseconds."""
+        return [frame.info.get("duration") or 0 for frame in self._seek(range(self.pages))]
+
+    def frames(self, numbers: Sequence[int]) -> Iterator[NDArray[np.uint8]]:
+        """Those of an animation, from 0, each as `pixels` gives the first."""
+        return (self.orientation.apply(_to_rgb(frame)) for frame in self._seek(numbers))
+
+    def _seek(self, numbers: Sequence[int]) -> Iterator[Image.Image]:
+        with self._rejecting():
+            image = self._open()
+            frames = frame_numbers(image)
+        for number in numbers:
+            with self._rejecting():
+                image.seek(frames[number])
+                image.load()
+            yield image
 
     def _read_header(self) -> Size:
         image = self._image = self._open()
@@ -93,7 +135,8 @@ class ImageFile:
         return image.size if self.orientation.swap else (image.height, image.width)
 
     def _open(self) -> Image.Image:
-        image = Image.open(io.BytesIO(self._data), formats=_FORMATS)
+        image, self.pages = open_page(self._data, self._name, self._page, _FORMATS)
+        self.is_animation = self.pages > 1 and image.format in ANIMATIONS
         faults.require_sane_size(self._name, image.height, image.width)
         if image.format == "PNG" and b"IEND" not in self._data:  # Pillow decodes a tail of zeros.
             raise faults.truncated(self._name, "the PNG has no end chunk")

@@ -12,8 +12,9 @@ import numpy as np
 from mmprep import storage
 from mmprep.errors import BadSample
 from mmprep.media import faults
-from mmprep.media.image import on_white, read_image
+from mmprep.media.image import ImageFile, on_white
 from mmprep.media.resize import Pixels
+from mmprep.media.source import name_of
 from mmprep.media.video.timeline import Timeline
 from mmprep.sample import Image, Video
 
@@ -23,7 +24,7 @@ NPY_MAGIC = b"\x93NUMPY"
 _NOT_FRAMES = re.compile(r"\..*|thumbs\.db|.*\.(txt|json|jsonl|csv|xml|ya?ml|md|ini)", re.I)
 
 
-def _timeline(frames: int, fps: float | None, name: str) -> Timeline:
+def even_timeline(frames: int, fps: float | None, name: str) -> Timeline:
     if fps is not None and not 1e-6 < fps < 1e6:
         raise BadSample("bad_record", f"{name} is given {fps} frames a second; mend its `fps`")
     faults.require_sane_length(name, frames)
@@ -52,14 +53,26 @@ def frames_in(folder: str) -> list[Image]:
 
 
 class ImageFrames:
-    def __init__(self, images: Sequence[Image], fps: float | None, name: str) -> None:
-        self._images, self.timeline = images, _timeline(len(images), fps, name)
+    """`still` frames are one image, of which only the first picture is wanted."""
+
+    def __init__(
+        self, images: Sequence[Image], fps: float | None, name: str, still: bool = False
+    ) -> None:
+        self._images, self.timeline = images, even_timeline(len(images), fps, name)
+        self._still = still
 
     def frames(self, numbers: Sequence[int]) -> Iterator[Pixels]:
         previous = None
         for image in (self._images[number] for number in numbers):
             if image != previous:
-                previous, pixels = image, read_image(image)
+                previous, file = image, ImageFile(image)
+                if file.is_ambiguous and not self._still:
+                    raise BadSample(
+                        "bad_media",
+                        f"{name_of(image)} is listed as one frame, but holds {file.pages}; give "
+                        "it a `page`, or a list of its own to make it a video",
+                    )
+                pixels = file.pixels()
             yield pixels
 
 
@@ -90,7 +103,7 @@ class ArrayFrames:
             )
         faults.require_sane_size(file.name, *full[1:3])
         self._file, self._start, self._shape = file, file.tell(), full[1:]
-        self.timeline = _timeline(full[0], fps, file.name)
+        self.timeline = even_timeline(full[0], fps, file.name)
         if (size := file.seek(0, 2)) < (declared := self._start + math.prod(full)):
             raise faults.truncated(file.name, f"{size:,} of {declared:,} bytes")
 

@@ -9,7 +9,8 @@ from typing import Generic, Protocol, TypeVar
 from mmprep.media import faults
 from mmprep.media.geometry import Size
 from mmprep.media.resize import Pixels, size_of
-from mmprep.media.source import name_of, open_source
+from mmprep.media.source import HeldVideo, name_of, open_source
+from mmprep.media.video.animated import frames_of, is_image_file
 from mmprep.media.video.coded import CodedVideo, PacketsMislead
 from mmprep.media.video.decord import DecordFrames
 from mmprep.media.video.listed import NPY_MAGIC, ArrayFrames, ImageFrames, listed_frames
@@ -91,12 +92,24 @@ def read_frames(video: Video, choose: Choose, collect: Collect[T], decoder: str 
         dense = isinstance(source, ImageFrames) or len(source.timeline) <= _SPARSE * len(repeats)
         return Clip(indices, timeline, sizes[0], pixels, dense and len(set(sizes)) == 1)
 
+    def read_within(image: Image) -> Clip[T] | None:
+        source = frames_of(image, video.fps, name)
+        # An earlier release's loader would take the file's first picture for every frame.
+        return replace(read(source), repeatable=False) if source else None
+
     if (images := listed_frames(video)) is not None:
-        return read(ImageFrames(images, video.fps, name))
+        still = isinstance(video, Still)
+        if len(images) == 1 and not still and (clip := read_within(images[0])):
+            return clip
+        return read(ImageFrames(images, video.fps, name, still))
     with open_source(video) as file:
-        magic = file.read(len(NPY_MAGIC))
+        head = file.read(64)
         file.seek(0)
-        if magic == NPY_MAGIC:
+        # The compact store holds only what FFmpeg or numpy reads.
+        pictures = is_image_file(head) and not isinstance(video, HeldVideo)
+        if pictures and (clip := read_within(Image(video.path, video.offset, video.size))):
+            return clip
+        if head.startswith(NPY_MAGIC):
             return read(ArrayFrames(file, video.fps))
         if decoder == "decord":
             return read(DecordFrames(file))

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from mmprep.errors import BadSample, SettingsError
+from mmprep.media.image import ImageFile
 from mmprep.media.source import name_of
 from mmprep.media.video import Clip, Collect, Still, VideoHeader, read_frames
 from mmprep.media.video.read import T
@@ -56,6 +57,8 @@ class Frames:
         )
         if not isinstance(video, Still):
             count_timing(video, clip.timeline, context.notes)
+        elif video.frames:
+            context.notes.update(ImageFile(video.frames[0]).notes)
         return clip
 
     def _choose(self, timeline: Timeline, video: Video, context: Context) -> list[int]:

@@ -27,6 +27,7 @@ class ImagePart(MediaPart):
 
     def encode(self, media: Media, context: Context) -> EncodedMedia:
         image = ImageFile(media)
+        context.notes.update(image.notes)
         planned = self.plan(image.size, name_of(media), context)
         steps = planned.plan
         assert isinstance(steps, Mapping)
@@ -63,5 +64,5 @@ class VideoPart(MediaPart):
         clip = self.frames.read(video, context, decode)
         # Frames that are images may have been turned, which matters only to a box.
         images = listed_frames(video) if context.prompts else None
-        orientation = ImageFile(images[0]).orientation if images else UPRIGHT
+        orientation = ImageFile(images[0], whole=True).orientation if images else UPRIGHT
         return replace(clip.pixels, repeatable=clip.repeatable, orientation=orientation)
