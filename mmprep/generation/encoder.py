@@ -129,7 +129,7 @@ class GenerationEncoder:
             items.append(
                 (MediaItem.unwritten(kind, reference_of(source), recipe, **facts), tensors)
             )
-        for image, pixels in zip(pictures, references(pictures, aligned.size), strict=True):
+        for image, pixels in zip(pictures, references(pictures, aligned.size, notes), strict=True):
             item = MediaItem.unwritten(kinds.REFERENCE, reference_of(image), None)
             items.append((item, {"pixels": pixels}))
         return items, aligned.rate

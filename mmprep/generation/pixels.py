@@ -142,7 +142,7 @@ class Canvas:
         firsts, timelines = {}, {}
         for kind, item in media.items():
             if isinstance(item, Image):
-                firsts[kind] = read_image(item)
+                firsts[kind] = read_image(item, notes)
             else:  # Only a decoded frame tells the upright size, which the frames depend on.
                 clip = read_frames(item, lambda _: [0], _first, self.decoder)
                 firsts[kind], timelines[kind] = clip.pixels, self._timed(clip.timeline)
@@ -232,9 +232,11 @@ def _crop(source: Size, size: Size) -> Steps:
     return Resize(scaled, "bicubic"), Centre(size)
 
 
-def references(images: Sequence[Image], size: Size) -> Iterator[Pixels]:
+def references(
+    images: Sequence[Image], size: Size, notes: set[str] | None = None
+) -> Iterator[Pixels]:
     """Each [1, H, W, 3], on white. VACE scales these bilinearly, without antialiasing."""
-    for image in map(read_image, images):
+    for image in (read_image(source, notes) for source in images):
         planes = torch.from_numpy(image.astype(np.float32)).permute(2, 0, 1)[None]
         fitted = fitting(size_of(image), size)
         scaled = torch.nn.functional.interpolate(planes, fitted, mode="bilinear")

@@ -149,7 +149,7 @@ class PatchedVideo(_Patched, VideoPart):
     ) -> StepsByTensor:
         """Every frame ends at the size that the first is given."""
         name, count, first = name_of(video), len(header.indices), header.source_size
-        if not (images := self.lists_as if video.frames else None):
+        if not (images := self.lists_as if video.frames and header.timeline.listed else None):
             _require_aspect(first, name)
             return {"pixels": [(Resize(self._size(first, count, context), self.resample),)]}
         most = self._shared(images.max_pixels, context, count)

@@ -18,6 +18,8 @@ from mmprep.chat.options import read_tools, template_arguments
 from mmprep.format.manifest import EncodeManifest
 from mmprep.format.meta import MediaItem
 from mmprep.media.audio import read_audio
+from mmprep.media.image import read_image
+from mmprep.media.pages import extra_for
 from mmprep.media.source import open_source
 from mmprep.models.budgets import SIZES
 from mmprep.models.families import TEXT, family_named
@@ -188,6 +190,8 @@ def _message(turn: Turn, as_string: bool) -> dict[str, Any]:
 
 def _picture(image: Image) -> Pillow.Image:
     with open_source(image) as file:
+        if image.page is not None or extra_for(file.read(64)):  # Processors are given it decoded.
+            return Pillow.fromarray(read_image(image))
         return ImageOps.exif_transpose(Pillow.open(file))
 
 
