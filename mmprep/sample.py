@@ -21,7 +21,12 @@ class Text(Struct, tag="text", omit_defaults=True, gc=False):
     """The other candidates, where a record lists several captions."""
 
 
-class Media(Struct, omit_defaults=True, gc=False):
+class _Placed(Struct, kw_only=True, omit_defaults=True, gc=False):
+    written: str | None = None
+    """Its placeholder as the record had it, with any newline that ingest took from beside it."""
+
+
+class Media(_Placed):
     """A reference to a file or to a range of its bytes, never the content."""
 
     kind: ClassVar[str]

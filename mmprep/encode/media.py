@@ -43,7 +43,12 @@ class SampleMedia:
         def slot(part: Part) -> Any:
             if not isinstance(part, Media):
                 return part
-            return MediaSlot(purpose=part.purpose, number=next(numbers), media_kind=part.kind)
+            return MediaSlot(
+                purpose=part.purpose,
+                written=part.written,
+                number=next(numbers),
+                media_kind=part.kind,
+            )
 
         return sample.with_parts(slot) if self.media else sample
 

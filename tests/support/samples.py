@@ -30,7 +30,7 @@ def llava(*values, **fields):
 
 
 def read(record, notes=None, **settings):
-    """One record's sample, with its media paths as they are written."""
+    """One record's sample, with its media paths as they are written, but not its placeholders."""
     settings = IngestSettings(**settings)
     sample, context = (
         Sample("", "file", 1, []),
@@ -39,6 +39,8 @@ def read(record, notes=None, **settings):
     SampleBuilder(settings).read(record, sample, context, None)
     if notes is not None:
         notes.update(context.notes)
+    for media in sample.media():
+        media.written = None  # The presets' tests show it.
     return sample
 
 

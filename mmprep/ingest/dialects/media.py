@@ -139,19 +139,20 @@ class MediaPlaceholder(Struct, gc=False):
 
     kind: str
     number: int | None = None
+    written: str | None = None
 
 
 def split_placeholders(text: str, listed: ListedMedia, context: ParseContext) -> list[Any]:
     """Text and placeholders. The newline that sets off leading or trailing ones goes with them:
     it is the dialect's layout, and each chat template has its own.
 
-    >>> split_placeholders("<image>\\nColour?", {}, ParseContext())
-    [MediaPlaceholder(kind='image', number=None), Text(text='Colour?', alternatives=())]
+    >>> split_placeholders("<image>\\nColour?", {}, ParseContext())[1]
+    Text(text='Colour?', alternatives=())
     """
     if "<" not in text or not context.placeholders:
         return [Text(text)]
     if text.startswith("<image>\n") and "<" not in (rest := text[8:]) and rest:
-        return [MediaPlaceholder("image"), Text(rest)]  # Most records of most datasets.
+        return [MediaPlaceholder("image", None, "<image>\n"), Text(rest)]  # Most records.
     if "audio" in listed or "speech" in listed:
         text = _ASR_TAG.sub("", text)
     texts, marks, position = [], list[MediaPlaceholder | Image](), 0
@@ -167,17 +168,20 @@ def split_placeholders(text: str, listed: ListedMedia, context: ParseContext) ->
         else:
             marks.append(context.media(Image, match[3] or match[4] or match[5]))
             context.references[-1].by_base_name = True
+        marks[-1].written = match[0] if match[1] or match[2] else "<image>"
         texts.append(text[position : match.start()])
         position = match.end()
     texts.append(text[position:])
     for i in range(1, len(texts)):
         if texts[i - 1]:
             break
-        texts[i] = texts[i].removeprefix("\n")
+        if texts[i].startswith("\n"):
+            texts[i], marks[i - 1].written = texts[i][1:], f"{marks[i - 1].written}\n"
     for i in reversed(range(len(texts) - 1)):
         if texts[i + 1]:
             break
-        texts[i] = texts[i].removesuffix("\n")
+        if texts[i].endswith("\n"):
+            texts[i], marks[i].written = texts[i][:-1], f"\n{marks[i].written}"
     pieces: list[Any] = []
     for piece, mark in zip(texts, [*marks, None], strict=True):
         if piece:
@@ -204,7 +208,7 @@ def fill_slots(turns: Sequence[Turn], listed: ListedMedia) -> None:
     if len(slots) == 1 == len(listed):  # The usual record.
         content, place, slot = slots[0]
         if len(only := listed.get(slot.kind, [])) == 1 and slot.number is None:
-            content[place] = only[0]
+            content[place], only[0].written = only[0], slot.written
             return
     if not (slots or listed):
         return
@@ -219,6 +223,7 @@ def fill_slots(turns: Sequence[Turn], listed: ListedMedia) -> None:
             unplaced += media
     for content, place, slot in slots:
         content[place] = listed[slot.kind][(slot.number or 0) - 1]
+        content[place].written = slot.written
     if unplaced:
         prompts = [turn for turn in turns if turn.role in ("user", "document")]
         if not prompts:

@@ -257,6 +257,8 @@ def _media(name: str, fields: dict[str, Any], context: ParseContext) -> AnyMedia
             media.clip = clip_of(fields.pop("clip", [start or 0, end]))
     if fields.get("purpose") in get_args(Purpose):
         media.purpose = fields.pop("purpose")
+    if isinstance(fields.get("written"), str):
+        media.written = fields.pop("written")
     return media
 
 

@@ -95,6 +95,8 @@ def _key(parsed: ParsedRecord, locator: MediaLocator, identify: MediaIdentity) -
             elif not locator.is_foreign(media.path):
                 found = identify(media.path, media.offset, media.size) or found
             media.path, media.offset, media.size, media.digest = str(found), None, None, None
+        for media in sample.media():
+            media.written = None
     except BadSample:
         return b""
     if context.asked is not None:  # Whichever prompt of the pool it has drawn.
