@@ -66,6 +66,7 @@ class EncodeKeywords(RunKeywords, total=False):
     max_windows: int | None
     window_overlap: float | None
     audio_level: Literal["keep", "peak", "peak-int16"] | None
+    audio_channel: Literal["mean", "first", "first-unless-mp3"] | None
     template: Path | None
     system: str | None
     system_mode: Literal["keep", "replace", "remove"]
@@ -76,7 +77,9 @@ class EncodeKeywords(RunKeywords, total=False):
     targets: Literal["answers", "last", "all", "original", "after-media"]
     page_images: int | None
     caption_as_answer: bool
-    media_position: Literal["inline", "apart", "line", "front"] | None
+    media_position: (
+        Literal["inline", "apart", "line", "front", "first", "written", "written-apart"] | None
+    )
     image_start_end: bool
     placeholders: Literal["tokens", "sentinels"] | None
     preset: (

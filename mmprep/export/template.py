@@ -47,8 +47,23 @@ _FRONT = r"""{% set media = own.parts | rejectattr('type', 'eq', 'text') | list 
 {% else %}
 APART{% endif %}
 """.replace("APART", _APART)
-_POSITIONS = {"line": _LINE, "apart": _APART, "front": _FRONT}
-"""As in `arrange.py`."""
+_FIRST = """{% set media = own.parts | rejectattr('type', 'eq', 'text') | list %}
+{% set texts = own.parts | selectattr('type', 'eq', 'text') | map(attribute='text') | list %}
+{% set runs = namespace(count=0) %}
+{% for part in own.parts if part.type != 'text' or part.text | trim %}
+{% if loop.changed(part.type == 'text') %}{% set runs.count = runs.count + 1 %}{% endif %}
+{% endfor %}
+{% if media and (media | length == 1 or runs.count < 3) %}
+{% set own.parts = media + [{'type': 'text', 'text': texts | join | trim}] %}{% endif %}
+"""
+_POSITIONS = {
+    "line": _LINE,
+    "apart": _APART,
+    "front": _FRONT,
+    "first": _FIRST,
+    "written-apart": _APART,
+}
+"""As in `media_position.py`, for media that is given as parts."""
 _NO_QUESTION = """{% if message.role == 'user' %}
 {% set own.parts = own.parts | rejectattr('type', 'eq', 'text') | list %}{% endif %}
 """

@@ -59,6 +59,10 @@ class Budgets(Settings, frozen=True, kw_only=True):
         Literal["keep", "peak", "peak-int16"] | None,
         Meta(description="Scale each sound to a peak of 1, and also round it to 16 bits."),
     ] = None
+    audio_channel: Annotated[
+        Literal["mean", "first", "first-unless-mp3"] | None,
+        Meta(description="What is heard of several channels, unless a record has a `channel`."),
+    ] = None
 
     def given(self) -> list[str]:
         return [name for name in Budgets.__struct_fields__ if getattr(self, name) is not None]

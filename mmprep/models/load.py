@@ -18,7 +18,7 @@ from mmprep.format.layouts import Layout, layout_type
 from mmprep.format.manifest import digest
 from mmprep.format.model import ModelInfo
 from mmprep.models.budgets import Budgets
-from mmprep.models.composed import composed_media
+from mmprep.models.composed import composed_media, for_checkpoint
 from mmprep.models.families import TEXT, all_families
 from mmprep.models.family import Checkpoint, Family
 from mmprep.models.model import Model, Renderer
@@ -60,6 +60,7 @@ def load_with_checkpoint(name: str, settings: ModelSettings) -> tuple[Model, Che
     preset = PRESETS[settings.preset] if settings.preset else Preset()
     if settings.composed:
         checkpoint = Checkpoint(None, None, pretrained(transformers.AutoTokenizer, name))
+        preset = for_checkpoint(preset, name, settings)
         media, inapplicable = composed_media(settings, preset)
         mrope = isinstance(media.get("image"), PatchedImage)
         family = Family(settings.preset or "composed", mrope=mrope, box_format=preset.box_format)

@@ -66,7 +66,7 @@ def make_renderers(
         DocumentTemplate(marker, placeholders),
         Framing((Closing(marker),)),
         replace(affixes_of(tokenizer), suffix=(), bos=None),
-        "inline" if position == "inline" else "line",  # The others would reorder a page.
+        "inline" if position in ("inline", "written") else "line",  # Others would reorder a page.
         wrapper=inner,
     )
     return chat, document, inapplicable

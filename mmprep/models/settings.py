@@ -63,7 +63,7 @@ class ModelSettings(Budgets, frozen=True, kw_only=True):
         bool, Meta(description="Render a caption through the template, as the answer to its media.")
     ] = False
     media_position: Annotated[
-        Literal["inline", "apart", "line", "front"] | None,
+        Literal["inline", "apart", "line", "front", "first", "written", "written-apart"] | None,
         Meta(description="Where a placeholder stands in its turn, and with which newlines."),
     ] = None
     image_start_end: Annotated[

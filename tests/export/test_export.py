@@ -102,9 +102,12 @@ def test_a_tokenizer_takes_the_prompt_tools_and_arguments_along(text, tmp_path, 
     assert ids == [row["input_ids.npy"].tolist() for row in read_tars(folder)]
 
 
-@pytest.mark.parametrize("name", TEMPLATES)
-def test_a_named_template_renders_the_same_as_jinja(name):
-    template = replace(TEMPLATES[name], placeholders={"image": Placeholder("<image>")})
+@pytest.mark.parametrize(
+    ("name", "position"), [*((name, t.position) for name, t in TEMPLATES.items()), ("v1", "first")]
+)
+def test_a_named_template_renders_the_same_as_jinja(name, position):
+    placeholders = {"image": Placeholder("<image>")}
+    template = replace(TEMPLATES[name], placeholders=placeholders, position=position)
     image, answer = Image("a.png"), turn("assistant", " A ")
     questions = [[image, " Q "], ["Q", image, "\nR"], [image, image, "Q", image, "R", image]]
     chats = [[turn("user", question), answer] for question in questions]

@@ -100,4 +100,5 @@ def test_the_two_commands_can_be_piped(tmp_path):
     line = '"$0" -m mmprep inspect out --jsonl | "$0" -m mmprep ingest - -o again'
     subprocess.run(["sh", "-c", line, sys.executable], cwd=tmp_path, check=True)
     assert printed(tmp_path / "again") == first
-    assert first[0]["messages"][0]["content"][0] == {"type": "image", "path": f"{tmp_path}/a.jpg"}
+    image = {"type": "image", "path": f"{tmp_path}/a.jpg", "written": "<image>\n"}
+    assert first[0]["messages"][0]["content"][0] == image

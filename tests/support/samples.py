@@ -29,8 +29,8 @@ def llava(*values, **fields):
     return {**fields, "conversations": turns}
 
 
-def read(record, notes=None, **settings):
-    """One record's sample, with its media paths as they are written, but not its placeholders."""
+def read(record, notes=None, placeholders_too=False, **settings):
+    """One record's sample, with its media paths as they are written."""
     settings = IngestSettings(**settings)
     sample, context = (
         Sample("", "file", 1, []),
@@ -39,8 +39,8 @@ def read(record, notes=None, **settings):
     SampleBuilder(settings).read(record, sample, context, None)
     if notes is not None:
         notes.update(context.notes)
-    for media in sample.media():
-        media.written = None  # The presets' tests show it.
+    for media in () if placeholders_too else sample.media():
+        media.written = None
     return sample
 
 

@@ -223,7 +223,8 @@ def fill_slots(turns: Sequence[Turn], listed: ListedMedia) -> None:
             unplaced += media
     for content, place, slot in slots:
         content[place] = listed[slot.kind][(slot.number or 0) - 1]
-        content[place].written = slot.written
+        if "\n" not in (content[place].written or ""):  # A sound may be named twice.
+            content[place].written = slot.written
     if unplaced:
         prompts = [turn for turn in turns if turn.role in ("user", "document")]
         if not prompts:

@@ -32,7 +32,7 @@ _OWN_TEXT = ("media_position", "image_start_end")
 _OWN_MEDIA = {
     "image": ("image_as_video", "total_pixels", "total_tiles"),
     "video": ("total_pixels",),
-    "audio": ("max_windows", "window_overlap", "audio_level"),
+    "audio": ("max_windows", "window_overlap", "audio_level", "audio_channel"),
 }
 _TURN_FIELDS = ("tool_calls", "tool_call_id", "name", "reasoning_content")
 _EXCHANGE = Turn("user", [Text("a")]), Turn("assistant", [Text("b")])
