@@ -1,6 +1,7 @@
-"""Where in its turn a placeholder stands. Ingest has taken the dialect's own newlines away."""
+"""Where in its turn a placeholder stands. Ingest has moved the dialect's newlines to `written`."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import groupby, pairwise
 
 from msgspec.structs import replace
@@ -56,13 +57,47 @@ def _apart(parts: list[Part]) -> list[Part]:
     return result
 
 
+def _written(parts: list[Part], apart: bool = False) -> list[Part]:
+    """With the record's own newlines. `apart` gives one to media that had no placeholder."""
+    texts = [i for i, part in enumerate(parts) if isinstance(part, Text)]
+    result: list[Part] = []
+    for i, part in enumerate(parts):
+        opens, closes = not texts or i < texts[0], not texts or i > texts[-1]
+        before = after = False
+        if isinstance(part, Media) and part.written is not None:
+            before, after = part.written.startswith("\n"), part.written.endswith("\n")
+        elif isinstance(part, Media) and apart:
+            before, after = not opens, i + 1 < len(parts)
+        result += [*[_NEWLINE] * (closes and before), part, *[_NEWLINE] * (opens and after)]
+    return result
+
+
+def is_numbered(part: Part | Media) -> bool:
+    """Whether the record named it as `<sound-2>`, and so said where it belongs."""
+    return isinstance(part, Media) and any(map(str.isdigit, part.written or ""))
+
+
+def _media_and_text(parts: list[Part]) -> tuple[list[Part], list[Part]]:
+    text = "".join(part.text for part in parts if isinstance(part, Text)).strip()
+    return [part for part in parts if isinstance(part, Media)], [Text(text)] if text else []
+
+
 def _front(parts: list[Part]) -> list[Part]:
     """A single one opens the turn. Several stay where they are, since the text refers to them."""
-    media: list[Part] = [part for part in parts if isinstance(part, Media)]
+    media, text = _media_and_text(parts)
+    if any(map(is_numbered, media)):
+        return _trimmed(_written(parts))
     if len(media) != 1:
         return _apart(parts)
-    text = "".join(part.text for part in parts if isinstance(part, Text)).strip()
-    return [*media, _NEWLINE, Text(text)] if text else media
+    return [*media, _NEWLINE, *text] if text else media
+
+
+def _first(parts: list[Part]) -> list[Part]:
+    """All open the turn, with nothing between, unless several are set among its words."""
+    media, text = _media_and_text(parts)
+    shown = (part for part in parts if not isinstance(part, Text) or part.text.strip())
+    runs = len(list(groupby(shown, lambda part: isinstance(part, Text))))
+    return parts if not media or (len(media) > 1 and runs > 2) else [*media, *text]
 
 
 _POSITIONS: dict[str, Callable[[list[Part]], list[Part]]] = {
@@ -70,6 +105,9 @@ _POSITIONS: dict[str, Callable[[list[Part]], list[Part]]] = {
     "line": _line,
     "apart": _apart,
     "front": _front,
+    "first": _first,
+    "written": _written,
+    "written-apart": partial(_written, apart=True),
 }
 
 

@@ -128,6 +128,6 @@ TEMPLATES = {
         ),
     ),
     "qwen2-vl": replace(_CHATML, position="inline", original=OriginalTargets("trailer")),
-    "internvl2_5": replace(_CHATML, system=_INTERNVL, bos=True, position="apart"),
-    "internvit_qwen3": replace(_CHATML, system="", bos=True, position="apart"),
+    "internvl2_5": replace(_CHATML, system=_INTERNVL, bos=True, position="written-apart"),
+    "internvit_qwen3": replace(_CHATML, system="", bos=True, position="written-apart"),
 }

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 import transformers
+from msgspec import structs
 from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
 from mmprep.chat.segments import Placeholder
@@ -12,7 +13,7 @@ from mmprep.errors import SettingsError
 from mmprep.format.layouts import Patches, Tower
 from mmprep.media.video.sampling import FrameRule
 from mmprep.models import processors
-from mmprep.models.families.qwen_vl import IMAGE_KEYS, VIDEO_KEYS
+from mmprep.models.families.qwen_vl import IMAGE_KEYS, QWEN2_5_VL, VIDEO_KEYS
 from mmprep.models.parts.base import MediaPart
 from mmprep.models.parts.coordinates import POINT_MEMBERS, SAM_FRAMES
 from mmprep.models.parts.frames import Frames
@@ -20,7 +21,7 @@ from mmprep.models.parts.markup import Markup
 from mmprep.models.parts.patches import PatchedImage, PatchedVideo
 from mmprep.models.parts.squares import Square
 from mmprep.models.parts.tiles import TiledImage, TiledVideo, tiles_for
-from mmprep.models.parts.tiling import DynamicTiling, MultiScaleTiling, Tiling
+from mmprep.models.parts.tiling import DynamicTiling, MultiScaleTiling
 from mmprep.models.presets import TEMPLATE_MARKUP, Preset
 from mmprep.models.pretrained import pretrained
 from mmprep.models.settings import FOR_TOWERS, ModelSettings
@@ -28,6 +29,29 @@ from mmprep.settings import Inapplicable
 
 _MAX_TILES = 12
 _MAX_WINDOWS = 5
+
+
+class _ConfigFile:
+    """Unlike AutoConfig, it takes a model with code of its own, or a folder without the file."""
+
+    @staticmethod
+    def from_pretrained(name: str, **options: Any) -> Any:
+        return transformers.PreTrainedConfig.get_config_dict(name, **options)[0]
+
+
+def for_checkpoint(preset: Preset, name: str, settings: ModelSettings) -> Preset:
+    """Qwen2.5-VL takes the patches of Qwen2-VL, but counts time and writes boxes otherwise."""
+    if not (settings.vision_tower or (settings.image_mode or preset.image_mode) == "smart"):
+        return preset
+    if settings.vision_tower:
+        config = _tower_config(_path_and_size(settings.vision_tower[0])[0]).to_dict()
+    else:
+        config = pretrained(_ConfigFile, name)
+    if config.get("model_type") not in QWEN2_5_VL.model_types:
+        return preset
+    rate = config.get("vision_config", {}).get("tokens_per_second", 2)
+    boxes = preset.box_format and QWEN2_5_VL.box_format
+    return replace(preset, tokens_per_second=rate, box_format=boxes)
 
 
 def composed_media(
@@ -55,19 +79,28 @@ def composed_media(
     inapplicable |= dict.fromkeys(["tile_tokens", "sam_frames", "points"], "--image-mode smart")
     if len(squares) > 1:
         raise SettingsError("--image-mode smart takes one --vision-tower; give no more")
-    return _patched(squares[0], markups) | media, inapplicable
+    return _patched(squares[0], markups, preset.tokens_per_second) | media, inapplicable
 
 
-def _tower(name: str) -> tuple[Square, bool]:
-    """From NAME or NAME@SIZE. Also says whether it takes any size, as Qwen's does."""
-    path, at, side = name.rpartition("@")
-    path, size = (path, int(side)) if at and side.isdecimal() else (name, None)
+def _path_and_size(tower: str) -> tuple[str, int | None]:
+    """From NAME or NAME@SIZE."""
+    path, at, side = tower.rpartition("@")
+    return (path, int(side)) if at and side.isdecimal() else (tower, None)
+
+
+def _tower_config(path: str) -> Any:
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()  # SigLIP warns about its unused text side.
     try:
-        config = pretrained(transformers.AutoConfig, path, "--vision-tower")
+        return pretrained(transformers.AutoConfig, path, "--vision-tower")
     finally:
         transformers.logging.set_verbosity(verbosity)
+
+
+def _tower(name: str) -> tuple[Square, bool]:
+    """Also says whether it takes any size, as Qwen's does."""
+    path, size = _path_and_size(name)
+    config = _tower_config(path)
     processor = pretrained(AutoImageProcessor, path, "--vision-tower")
     patch = getattr(getattr(config, "vision_config", config), "patch_size", None)
     patch = patch[0] if isinstance(patch, list | tuple) else patch
@@ -96,9 +129,10 @@ def _tiled(
         squares = [replace(square, pad=mode == "pad", crop_from=None) for square in squares]
     first, *others = squares = [replace(s, resample=preset.resample or s.resample) for s in squares]
     pooled = math.ceil(first.side // first.patch_size / preset.pool) ** 2
+    features = settings.tile_tokens or preset.tile_tokens or pooled
     layout = tiles_for(
         first,
-        settings.tile_tokens or preset.tile_tokens or pooled,
+        features + preset.end_tokens,
         form="flat",
         towers=tuple(
             Tower(f"pixels{number}", f"pixel_values_{number}", square.normalisation, square.side)
@@ -110,19 +144,29 @@ def _tiled(
         flags_key=preset.flags_key,
         listed=(SAM_FRAMES,) * settings.sam_frames + POINT_MEMBERS * bool(settings.points),
     )
-    cut = Tiling()
+    image_markup, video_markup = markups
+    shared: dict[str, Any] = {"squares": tuple(squares), "points": settings.points}
+    image = TiledImage(image_markup.placeholder(), layout, markup=image_markup, **shared)
+    video = TiledVideo(
+        video_markup.placeholder(), layout, markup=video_markup, frames=frames, **shared
+    )
     if mode == "tiles":
         cut = DynamicTiling(
             max_tiles=_MAX_TILES, thumbnail=settings.thumbnail, shared=preset.shares_tiles
         )
-    elif mode == "s2":
-        cut = MultiScaleTiling(max_tiles=_MAX_TILES, scales=_scales(settings.s2_scale, first.side))
-    image, video = markups
-    shared: dict[str, Any] = {"squares": tuple(squares), "points": settings.points}
-    return {
-        "image": TiledImage(image.placeholder(), layout, markup=image, cut=cut, **shared),
-        "video": TiledVideo(video.placeholder(), layout, markup=video, frames=frames, **shared),
-    }
+        image = replace(image, cut=cut, markup=replace(image_markup, after=preset.after_tile))
+    elif mode == "s2":  # All of an image's tiles share one placeholder.
+        image = replace(
+            image,
+            cut=MultiScaleTiling(
+                max_tiles=_MAX_TILES, scales=_scales(settings.s2_scale, first.side)
+            ),
+            layout=structs.replace(layout, tokens_per_tile=features),
+            extra_tokens=preset.end_tokens,
+        )
+    if preset.pads_frames and mode in ("tiles", "s2"):
+        video = replace(video, squares=tuple(replace(square, pad=True) for square in squares))
+    return {"image": image, "video": video}
 
 
 def _scales(pixels: tuple[int, ...], side: int) -> tuple[int, ...]:
@@ -131,14 +175,18 @@ def _scales(pixels: tuple[int, ...], side: int) -> tuple[int, ...]:
     return tuple(scale // side for scale in pixels) or (1, 2, 3)
 
 
-def _patched(tower: Square, markups: tuple[Markup, Markup]) -> dict[str, MediaPart]:
+def _patched(
+    tower: Square, markups: tuple[Markup, Markup], tokens_per_second: float | None
+) -> dict[str, MediaPart]:
     """As qwen-vl-utils and then Qwen2-VL's processor size them. Their bounds count tokens."""
-    token = (2 * tower.patch_size) ** 2
+    token, timed = (2 * tower.patch_size) ** 2, tokens_per_second is not None
 
-    def shared(markup: Markup, keys: tuple[str, str]) -> dict[str, Any]:
+    def shared(markup: Markup, keys: tuple[str, str], **more: Any) -> dict[str, Any]:
         return {
             "placeholder": Placeholder(markup.filler, markup.start, markup.end),
-            "layout": Patches(0, keys[0], tower.normalisation, tower.patch_size, 2, 2, keys[1]),
+            "layout": Patches(
+                0, keys[0], tower.normalisation, tower.patch_size, 2, 2, keys[1], **more
+            ),
             "resample": tower.resample,
         }
 
@@ -149,11 +197,12 @@ def _patched(tower: Square, markups: tuple[Markup, Markup]) -> dict[str, MediaPa
         max_pixels=1280 * token,
     )
     video = PatchedVideo(
-        **shared(markups[1], VIDEO_KEYS),
+        **shared(markups[1], VIDEO_KEYS, seconds_key="second_per_grid_ts" if timed else None),
         min_pixels=128 * token,
         max_pixels=768 * token,
         video_pixels=115_200 * token,
         frames=Frames(FrameRule.of("qwen", group=2)),
+        tokens_per_second=tokens_per_second,
         lists_as=image,
     )
     return {"image": image, "video": video}
@@ -176,6 +225,7 @@ def _sounds(settings: ModelSettings, preset: Preset) -> dict[str, MediaPart]:
             keys("input"),
             max_windows=_MAX_WINDOWS,
             token_step=preset.token_step,
+            numbered=preset.numbered_sound,
         )
     if speech := extractor(settings.speech_tower, "--speech-tower", preset.speech_bands):
         media["speech"] = processors.windows(

@@ -38,16 +38,26 @@ class Preset:
     pool: int = 1
     """The projector merges this many features each way, rounding up."""
     tile_tokens: int | None = None
+    end_tokens: int = 0
+    """What the encoder adds to the features of each placeholder."""
+    after_tile: str = ""
+    """The text after each tile, in the mode `tiles`."""
+    pads_frames: bool = False
+    """Where images are tiled, frames are padded to a square instead of stretched."""
     shares_tiles: bool = False
     flags_key: str | None = None
     sampling: str = "uniform"
     """Of frames as squares. Patches are sampled as Qwen's."""
     box_format: str | None = None
+    tokens_per_second: float | None = None
+    """Of Qwen2.5-VL, whose positions follow a video's clock."""
 
     sound_bands: int | None = None
     speech_bands: int | None = None
     """For when no --audio-tower or --speech-tower is given."""
     sound: Markup = field(default_factory=lambda: Markup("<sound>"))
+    numbered_sound: Markup | None = None
+    """For one that a record names as `<sound-2>`."""
     token_step: int = 1
 
 
@@ -62,15 +72,18 @@ TEMPLATE_MARKUP = {
 
 PRESETS = {
     "vila": Preset(
-        position="line",
+        position="first",
         trim=True,
         placeholders="tokens",
         towers=(Square(448, 14, _HALF, PILLOW_BICUBIC),),
         resample=PILLOW_BICUBIC,
         image_mode="tiles",
-        image=Markup("<image>", separator="\n"),
-        video=Markup("<image>", separator="\n"),
+        image=Markup("<image>", separator=""),
+        video=Markup("<image>", separator=""),
         pool=3,
+        end_tokens=1,  # The embedding of a newline.
+        after_tile="\n",
+        sampling="vila",
     ),
     "longvu": Preset(
         template="qwen",
@@ -84,6 +97,7 @@ PRESETS = {
     ),
     "nemo-qwen2-vl": Preset(
         template="qwen2-vl",
+        position="written",
         placeholders="sentinels",
         towers=(Square(448, 14, _CLIP, "bicubic"),),
         image_mode="smart",
@@ -94,13 +108,13 @@ PRESETS = {
     "mindspeed-internvl": Preset(
         template="internvl2_5",
         placeholders="tokens",
-        budgets=Budgets(min_frames=8, max_frames=32),
         towers=(Square(448, 14, _IMAGENET, PILLOW_BICUBIC),),
         resample=PILLOW_BICUBIC,
         image_mode="tiles",
         image=TEMPLATE_MARKUP["internvl2_5"][0],
         video=TEMPLATE_MARKUP["internvl2_5"][1],
         pool=2,
+        pads_frames=True,
         shares_tiles=True,
         flags_key="image_flags",
         sampling="segments",
@@ -110,10 +124,11 @@ PRESETS = {
         position="front",
         trim=True,
         placeholders="tokens",
-        budgets=Budgets(audio_level="peak-int16"),
+        budgets=Budgets(audio_level="peak-int16", audio_channel="first-unless-mp3"),
         sound_bands=128,
         speech_bands=80,
-        sound=Markup("<sound>", separator="\n"),
+        sound=Markup("<sound>", separator=""),
+        numbered_sound=Markup("<sound>", separator="\n"),
         token_step=10,
     ),
 }

@@ -182,6 +182,7 @@ def test_a_placeholder_moves_to_the_front_inside_both_wrappers(seeing, image):
         ("apart", "a Ib", "I\na\nI"),
         ("line", "a I\nb", "I\naI\n"),
         ("front", "I\na b", "I\na\nI"),
+        ("first", "Ia b", "IaI"),
     ],
 )
 def test_placeholders_stand_where_they_are_asked_to(position, one, two, seeing, image):

@@ -24,7 +24,7 @@ _ROUNDING = 0.002
 _RESTART = 1.0
 """Seconds. Times that go back by more have started afresh, as where two files were joined."""
 
-_Placed = tuple[int, av.AudioFrame]
+_NumberedFrame = tuple[int, av.AudioFrame]
 """The number of a frame's first sample, and the frame."""
 
 
@@ -89,14 +89,16 @@ def with_ffmpeg(
     return wave, rate
 
 
-def _by_count(frames: Iterator[av.AudioFrame]) -> Iterator[_Placed]:
+def _by_count(frames: Iterator[av.AudioFrame]) -> Iterator[_NumberedFrame]:
     at = 0
     for frame in frames:
         yield at, frame
         at += frame.samples
 
 
-def _by_time(frames: Iterator[av.AudioFrame], tick: float, zero: float | None) -> Iterator[_Placed]:
+def _by_time(
+    frames: Iterator[av.AudioFrame], tick: float, zero: float | None
+) -> Iterator[_NumberedFrame]:
     """Each follows the one before, unless its time says otherwise. `tick` is in seconds."""
     at, slack = 0, _ROUNDING
     for number, frame in enumerate(frames):
@@ -112,14 +114,14 @@ def _by_time(frames: Iterator[av.AudioFrame], tick: float, zero: float | None) -
         at += frame.samples
 
 
-def _joined(frames: Iterator[_Placed], seconds: float) -> Iterator[_Placed]:
+def _joined(frames: Iterator[_NumberedFrame], seconds: float) -> Iterator[_NumberedFrame]:
     """Runs of like frames as one, since handling a frame costs more than decoding it.
 
     None is held back after `seconds`, so that the caller can stop there.
     """
     held, end = av.AudioFifo(), 0
 
-    def run() -> Iterator[_Placed]:
+    def run() -> Iterator[_NumberedFrame]:
         if frame := held.read():
             yield end - frame.samples, frame
 

@@ -82,12 +82,20 @@ def _spread(first: int, last: int, count: int) -> list[int]:
     return [int(place) for place in np.linspace(first, last, count)]
 
 
+def _capped(rule: FrameRule, frames: int, rate: float) -> int:
+    """`max_frames`, but no more than there are, or than `fps` a second."""
+    most = max(int(frames / rate * rule.fps), rule.min_frames, 2) if rule.fps else frames
+    return min(rule.max_frames, most, frames)
+
+
 def _uniform(rule: FrameRule, frames: int, rate: float, _: random.Random) -> list[int]:
-    """VILA. `fps` is a cap."""
-    count = rule.max_frames
-    if rule.fps:
-        count = min(count, max(int(frames / rate * rule.fps), rule.min_frames, 2))
-    return _spread(0, frames - 1, min(count, frames))
+    return _spread(0, frames - 1, _capped(rule, frames, rate))
+
+
+def _vila(rule: FrameRule, frames: int, rate: float, _: random.Random) -> list[int]:
+    """The nearest frames to even steps. Without `fps`, a short video repeats some."""
+    count = _capped(rule, frames, rate) if rule.fps else rule.max_frames
+    return [round(place) for place in np.linspace(0, frames - 1, count).tolist()]
 
 
 def _stride(rule: FrameRule, frames: int, rate: float, _: random.Random) -> list[int]:
@@ -184,11 +192,12 @@ _METHODS = {
     "middles": _Method(_middles, ("min_frames",), None, 4, 12),
     "periods": _Method(_periods, ("fps",), 1.0, 1, 768),
     "qwen": _Method(_qwen, ("fps", "min_frames"), 2.0, 4, 768),
+    "vila": _Method(_vila, ("fps", "min_frames"), None, 1, 8),
     # As the transformers video processors of these families sample.
     "qwen3": _Method(_qwen3, ("fps", "min_frames"), 2.0, 4, 768),
     "smolvlm": _Method(_smolvlm, ("fps", "min_frames"), 1.0, 1, 64),
     "internvl": _Method(_internvl, ("fps", "min_frames"), None, 1, 8),
     "onevision": _Method(_onevision, (), None, 1, 32),
 }
-_BY_COUNT = ("uniform", "segments", "middles", "internvl", "onevision")
+_BY_COUNT = ("uniform", "vila", "segments", "middles", "internvl", "onevision")
 """The others aim at a rate, and leave alone a list of frames that is sampled already."""
