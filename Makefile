@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
-RECIPES := llava vila longvu qwen2.5-vl internvl audio-flamingo-3 vace
+RECIPES := llava vila longvu qwen2.5-vl internvl nemo-qwen2-vl mindspeed-internvl audio-flamingo-3 vace
 
 .PHONY: install lint quick test browser demo bench compare lock schema $(RECIPES)
 

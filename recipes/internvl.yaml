@@ -5,7 +5,7 @@
 # DATA/data/                 its archives of images, unpacked
 #
 # In InternVL's own list of datasets, `annotation`, `root` and `repeat_time` are `files`, `media_root`
-# and `weight`. For MindSpeed-MM's trainer, add `preset: mindspeed-internvl`.
+# and `weight`. For MindSpeed-MM's trainer, see mindspeed-internvl.yaml.
 output: ${OUT:-../out/internvl}
 model: ${MODEL:-OpenGVLab/InternVL3-8B-hf}
 max_tiles: 12

@@ -20,6 +20,7 @@ datasets:
     max_tiles: 6
   coyo:
     files: ${DATA}/coyo-700m/pkl02-split
+    image_mode: stretch # VILA does not tile these
   sharegpt4v:
     files: ${DATA}/ShareGPT4V/share-captioner_coco_lcs_sam_1246k_1107.json
     media_root: ${DATA}/ShareGPT4V/data

@@ -98,6 +98,23 @@ def internvl(data):
     return [1] * 9, {"pixel_values": (9 * 13, 3, 56, 56)}
 
 
+def nemo(data):
+    write_image(at(data, "images/1.jpg"), 56, 56)
+    write_video(at(data, "videos/1.mp4"), frames=10)
+    turns = [
+        {"role": "user", "content": "<image>\n<video>?"},
+        {"role": "assistant", "content": "A"},
+    ]
+    dump(data, "train.json", [{"messages": turns, "images": ["1.jpg"], "videos": ["1.mp4"]}])
+    return [1], {"pixel_values": (16, 1176), "video_grid_thw": (1, 3)}
+
+
+def mindspeed(data):
+    record = with_image(data / "data/ai2d", "images/1.png")
+    write_jsonl(at(data, "opensource/ai2d_train_12k.jsonl"), [record])
+    return [1], {"pixel_values": (13, 3, 448, 448), "image_flags": (13,)}
+
+
 def flamingo(data):
     for name, sound, seconds in (
         ("AudioSkills/xl/WavCaps", "Y1.flac", 2),
@@ -124,6 +141,8 @@ SHIPPED = {
     "longvu": (longvu, None),
     "qwen2.5-vl": (qwen, "qwen2_5_vl"),
     "internvl": (internvl, "internvl"),
+    "nemo-qwen2-vl": (nemo, None),
+    "mindspeed-internvl": (mindspeed, None),
     "audio-flamingo-3": (flamingo, None),
     "vace": (vace, None),
 }
