@@ -154,7 +154,7 @@ def _tiled(
         cut = DynamicTiling(
             max_tiles=_MAX_TILES, thumbnail=settings.thumbnail, shared=preset.shares_tiles
         )
-        image = replace(image, cut=cut, markup=replace(image_markup, after=preset.after_tile))
+        image = replace(image, cut=cut, after_tile=preset.after_tile)
     elif mode == "s2":  # All of an image's tiles share one placeholder.
         image = replace(
             image,

@@ -40,7 +40,7 @@ class Preset:
     tile_tokens: int | None = None
     end_tokens: int = 0
     """What the encoder adds to the features of each placeholder."""
-    after_tile: str = ""
+    after_tile: str | None = None
     """The text after each tile, in the mode `tiles`."""
     pads_frames: bool = False
     """Where images are tiled, frames are padded to a square instead of stretched."""

@@ -14,15 +14,13 @@ class Markup:
     """Between the pieces, if each is written by itself. None makes them one run."""
     label: str = ""
     """Before each piece; {} is its number."""
-    after: str = ""
-    """Text that follows each piece."""
 
     def prompt(self, pieces: int) -> str:
         """
         >>> Markup("x", "(", ")", " ", "{}:").prompt(2), Markup("x", "(", ")").prompt(2)
         ('1:(x) 2:(x)', '(x)')
         """
-        run = self.start + self.filler + self.end + self.after
+        run = self.start + self.filler + self.end
         if self.separator is None:
             return run
         return self.separator.join(self.label.format(i + 1) + run for i in range(pieces))

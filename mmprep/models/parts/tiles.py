@@ -69,6 +69,8 @@ class TiledImage(_Tiled, ImagePart):
     cut: Tiling = field(default_factory=Tiling)
     prompt: Callable[[Grid], str] | None = None
     """If `markup` cannot write it."""
+    after_tile: str | None = None
+    """Text that follows each piece."""
 
     @property
     def budgets(self) -> tuple[str, ...]:
@@ -88,8 +90,9 @@ class TiledImage(_Tiled, ImagePart):
         if SAM_FRAMES in self.layout.listed:
             steps[SAM_FRAMES] = [(Reverse(),)]
         tokens = self.cut.tokens(tiling, self.layout.tokens_per_tile)
+        markup = replace(self.markup, end=self.markup.end + (self.after_tile or ""))
         return self._planned(
-            self.prompt(tiling.grid) if self.prompt else self.markup.prompt(len(tokens)),
+            self.prompt(tiling.grid) if self.prompt else markup.prompt(len(tokens)),
             tokens,
             tiling.tiles,
             steps,
