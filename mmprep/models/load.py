@@ -17,7 +17,7 @@ from mmprep.format.layouts import Layout, layout_type
 from mmprep.format.manifest import digest
 from mmprep.format.model import MROPE_POSITIONS, ModelInfo
 from mmprep.models.budgets import Budgets
-from mmprep.models.composed import composed_media
+from mmprep.models.composed import composed_media, for_checkpoint
 from mmprep.models.detect import detect
 from mmprep.models.families import FAMILIES, TEXT
 from mmprep.models.families.generic import GENERIC
@@ -68,6 +68,7 @@ def load_with_checkpoint(name: str, settings: ModelSettings) -> tuple[Model, Che
     preset = PRESETS[settings.preset] if settings.preset else Preset()
     if settings.composed:
         checkpoint = Checkpoint(None, None, pretrained(transformers.AutoTokenizer, name))
+        preset = for_checkpoint(preset, name, settings)
         media, inapplicable = composed_media(settings, preset)
         mrope = isinstance(media.get("image"), PatchedImage)
         family = Family(settings.preset or "composed", mrope=mrope, box_format=preset.box_format)

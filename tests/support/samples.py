@@ -29,7 +29,7 @@ def llava(*values, **fields):
     return {**fields, "conversations": turns}
 
 
-def read(record, notes=None, **settings):
+def read(record, notes=None, placeholders_too=False, **settings):
     """One record's sample, with its media paths as they are written."""
     settings = IngestSettings(**settings)
     sample, context = (
@@ -39,6 +39,8 @@ def read(record, notes=None, **settings):
     SampleBuilder(settings).read(record, sample, context, None)
     if notes is not None:
         notes.update(context.notes)
+    for media in () if placeholders_too else sample.media():
+        media.written = None
     return sample
 
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from mmprep.errors import BadSample, SettingsError
+from mmprep.media.image import ImageFile
 from mmprep.media.source import name_of
 from mmprep.media.video import Clip, Collect, Still, VideoHeader, read_frames
 from mmprep.media.video.read import T
@@ -56,6 +57,8 @@ class Frames:
         )
         if not isinstance(video, Still):
             count_timing(video, clip.timeline, context.notes)
+        elif video.frames:
+            context.notes.update(ImageFile(video.frames[0]).notes)
         return clip
 
     def _choose(self, timeline: Timeline, video: Video, context: Context) -> list[int]:
@@ -86,7 +89,7 @@ def count_timing(video: Video, timeline: Timeline, notes: set[str]) -> None:
         notes.add("frames without times, taken to be at the record's fps")
     elif video.fps and abs(video.fps / timeline.fps - 1) > _SAME_RATE:
         notes.add("an fps that is not the video's own, ignored; target_fps sets the rate to keep")
-    if video.clip and (video.clip[1] or 0) - video.clip[0] > timeline.duration + 1:
+    if video.clip and (video.clip[1] or 0) > timeline.start + timeline.duration + 1:
         notes.add("clip that ends after its media does")
 
 
