@@ -39,6 +39,8 @@ class Batching(Struct, frozen=True, omit_defaults=True):
     """By layer type, for a model that makes wrong masks of its own in a packed row."""
     token_types: bool = True
     """Whether a model with M-RoPE takes `mm_token_type_ids`."""
+    longest_row: int | None = None
+    """Beyond so many tokens of a row, the model goes by a token's place in that row."""
 
     @property
     def encoder_decoder(self) -> bool:

@@ -17,6 +17,8 @@ BATCHING = "batching"
 LAYOUT = "layout:"
 """In a manifest's `requires`: a family's own per-token arrays, batches that are not plainly packed,
 and before its tag a layout."""
+NO_CHAT = "no chat"
+"""The `template` of a model that takes one item, a question and an answer."""
 _FIRST_LAYOUTS = {"tiles", "patches", "mel_windows"}
 """Those that every reader knows."""
 

@@ -33,6 +33,7 @@ def detect(name: str, settings: ModelSettings) -> tuple[Checkpoint, Family, dict
     # Our fast paths know the processors' settings, but not their arguments.
     if family and not (settings.processor_arg and family in FAMILIES and not family.exchange):
         with suppress(NoFastPath):
+            family = family.configured(family, checkpoint, settings)
             return checkpoint, family, family.media(checkpoint)
     require_usable(checkpoint.tokenizer, name)
     generic = generic_family(checkpoint, settings, name)

@@ -90,10 +90,10 @@ class Family:
     """The classes of its processor and of that one's parts. Other types with them may use it."""
     settings: tuple[str, ...] = ()
     """Those of `FOR_SOME` that it takes."""
-    configured: Callable[[dict[str, MediaPart], ModelSettings], dict[str, MediaPart]] = (
-        lambda parts, settings: parts
+    configured: Callable[["Family", Checkpoint, ModelSettings], "Family"] = lambda family, *_: (
+        family
     )
-    """Applies those settings to the parts, once they have their budgets."""
+    """Gives the family for one checkpoint and those settings, if other fields depend on them."""
     exchange: Callable[[Checkpoint, ModelSettings], Exchange] | None = None
     """For a model that holds no chat."""
     together: Together | None = None

@@ -6,6 +6,7 @@ This does not import transformers, so that a trainer can ask it too.
 from typing import Any
 
 from msgspec import UNSET
+from msgspec.structs import replace
 
 from mmprep.format.batching import PACKED, Batching, Obstacle
 from mmprep.format.model import ModelInfo
@@ -37,9 +38,14 @@ def batching_for(config: Any) -> Batching:
     if is_recurrent(config):
         return Batching("recurrent")
     batching, inner = _as_tried(config.model_type), decoder_of(config).model_type
-    if batching.obstacle or inner in (config.model_type, tried()[config.model_type].decoder):
+    if batching.obstacle:
         return batching
-    return decoder if (decoder := _as_tried(inner)).obstacle else batching
+    known = inner in (config.model_type, tried()[config.model_type].decoder)
+    if not known and _as_tried(inner).obstacle:
+        return _as_tried(inner)
+    # Llama 4 sharpens attention with a token's place, which it does not take from `position_ids`.
+    tuned = getattr(decoder_of(config), "attn_temperature_tuning", False)
+    return replace(batching, longest_row=decoder_of(config).floor_scale - 1 if tuned else None)
 
 
 def batching_of(info: ModelInfo) -> Batching:

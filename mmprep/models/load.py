@@ -15,7 +15,7 @@ from mmprep.errors import SettingsError
 from mmprep.format.batching import PACKED, Batching
 from mmprep.format.layouts import Layout, layout_type
 from mmprep.format.manifest import digest
-from mmprep.format.model import MROPE_POSITIONS, ModelInfo
+from mmprep.format.model import MROPE_POSITIONS, NO_CHAT, ModelInfo
 from mmprep.models.budgets import Budgets
 from mmprep.models.composed import composed_media, for_checkpoint
 from mmprep.models.detect import detect
@@ -79,7 +79,7 @@ def load_with_checkpoint(name: str, settings: ModelSettings) -> tuple[Model, Che
     hf_tokenizer = checkpoint.tokenizer
     require_usable(hf_tokenizer, name)
     media = {kind: part.within(preset.budgets).within(settings) for kind, part in media.items()}
-    media, exchange = family.configured(media, settings), family.exchange
+    exchange = family.exchange
     inapplicable |= _inapplicable_to_family(family, media, f"{name} ({family.name})")
     added: dict[str, int] = {}
     if not exchange:
@@ -109,7 +109,7 @@ def load_with_checkpoint(name: str, settings: ModelSettings) -> tuple[Model, Che
         family=family.name,
         model_type=getattr(checkpoint.config, "model_type", ""),
         tokenizer=digest(tokenizer.definition),
-        template=digest([_dateless(chat), document]),
+        template=NO_CHAT if exchange else digest([_dateless(chat), document]),
         vocab_size=len(hf_tokenizer),
         pad_id=pad_id or 0,
         mrope=family.mrope,

@@ -21,6 +21,7 @@ def check_model(folder: str, info: ModelInfo, model: nn.Module, packed: bool = T
     if info.generation:
         raise SettingsError(f"{folder} holds generation data, which is for no one model to check")
     config = config_of(model)
+    config = getattr(config, "thinker_config", config)
     problems = list(_family(info, config)) or [
         *_vocabulary(info, model, config),
         *(

@@ -134,7 +134,13 @@ class Collator:
         if model is not None:
             self._batching = batching_with(self.model, model)
         batching, name = self._batching, self.model.name
-        obstacle = batching.obstacle
+        obstacle, advice = batching.obstacle, "no setting would allow packing"
+        longest = batching.longest_row if self.trainer == "hf" else None
+        if not obstacle and longest and (self.split or dataset.manifest.seq_len > longest):
+            obstacle, advice = (
+                "positions",
+                f"unsplit rows of at most {longest} tokens can be packed",
+            )
         if not batching.causal and (self.split or self.trainer == "megatron"):
             raise SettingsError(
                 f"some tokens of {name} attend to later ones, which neither a split nor Megatron's "
@@ -145,7 +151,6 @@ class Collator:
         # Megatron has its own layers, which take the documents' offsets or refuse them.
         if self.trainer == "megatron" and obstacle in (*_WORTH_TRYING, "leaks"):
             return True
-        advice = "no setting would allow packing"
         if obstacle in _WORTH_TRYING:
             advice = "give the collator model=, and it packs if a trial passes"
             advice += _KERNELS * (obstacle == "recurrent")
@@ -218,6 +223,12 @@ class Collator:
                 spans += more
             else:
                 encoders = [encoder for encoder in encoders if encoder.items]
+        longest = self._batching.longest_row if self.packed and self.trainer == "hf" else None
+        if longest and sum(row.padded_lengths) > longest:
+            raise SettingsError(
+                f"{self.model.name} goes by a token's place in a row of over {longest} tokens; "
+                'give the collator fewer packs at a time, or trainer="padded"'
+            )
         shown = row.collapsed(spans) if self.collapse else row
         rank_row = RankRow(
             shown, self.model, self.per_sample, self.split, row, self._batching, self.dtype

@@ -87,7 +87,8 @@ class MelWindows(Layout, frozen=True, tag="mel_windows"):
         if kind == "audio":
             audio = getattr(config, "audio_config", None)
             yield "the number of mel bands", self.bands, getattr(audio, "num_mel_bins", None)
-            if positions := getattr(audio, "max_source_positions", None):
+            positions = getattr(audio, "max_source_positions", None)
+            if positions and not hasattr(audio, "n_window"):  # With that, it divides them itself.
                 yield "a window's number of frames", self.window_frames, 2 * positions
 
     def augmented(self, item: DeviceMedia, change: Callable[[Tensor], Tensor]) -> DeviceMedia:

@@ -24,15 +24,17 @@ if TYPE_CHECKING:
 
 
 class PatchSequences(Layout, frozen=True, tag="patch_sequences"):
-    """`pixels` [frames, H, W, 3] become [all frames, `length`, a patch's y, x and channel]."""
+    """`pixels` [frames, H, W, 3] become [all frames, patches, a patch's y, x and channel].
+
+    An item's `cost` counts its patches with their padding, which is its budget's.
+    """
 
     normalisation: Normalisation
     patch_size: int
     pooling: int
     """The side of the square of patches that becomes one token."""
-    length: int
     positions_key: str
-    """[all frames, `length`, 2]: each patch's column and row, or -1 for padding."""
+    """[all frames, patches, 2]: each patch's column and row, or -1 for padding."""
     frames_key: str | None = None
 
     def expand(self, items: Sequence[DeviceMedia], dtype: torch.dtype) -> dict[str, Any]:
@@ -40,8 +42,9 @@ class PatchSequences(Layout, frozen=True, tag="patch_sequences"):
 
         side, stored = self.patch_size, [item.tensors["pixels"] for item in items]
         counts, device = [len(pixels) for pixels in stored], stored[0].device
-        values = torch.zeros((sum(counts), self.length, 3 * side**2), dtype=dtype, device=device)
-        positions = torch.full((sum(counts), self.length, 2), -1, device=device)
+        length = max(item.meta.cost // count for item, count in zip(items, counts, strict=True))
+        values = torch.zeros((sum(counts), length, 3 * side**2), dtype=dtype, device=device)
+        positions = torch.full((sum(counts), length, 2), -1, device=device)
         for pixels, target, places in zip(
             stored, values.split(counts), positions.split(counts), strict=True
         ):
@@ -57,13 +60,17 @@ class PatchSequences(Layout, frozen=True, tag="patch_sequences"):
 
     def dummy(self, kind: str, device: torch.device) -> list[DeviceMedia]:
         pixels = white_square(self.pooling * self.patch_size, device)
-        return [DeviceMedia.dummy(kind, 1, {"pixels": pixels}, self.length)]
+        return [DeviceMedia.dummy(kind, 1, {"pixels": pixels}, self.pooling**2)]
 
     def feature_count(self, item: MediaItem, settings: PartSettings) -> int:
         frames, height, width, _ = checked_shape(item, "pixels", "uint8", None, None, None, 3)
         step = self.pooling * self.patch_size
-        if height % step or width % step or height * width > self.length * self.patch_size**2:
-            raise Misshapen(f"is {width}x{height}, which fits no {self.length} pooled patches")
+        if (
+            height % step
+            or width % step
+            or frames * height * width > item.cost * self.patch_size**2
+        ):
+            raise Misshapen(f"is {width}x{height}, which is no pooled patches within {item.cost}")
         return frames * height * width // step**2
 
     def comparisons(self, kind: str, config: Any, settings: PartSettings) -> Iterator[Comparison]:

@@ -37,7 +37,7 @@ def _image(processor: Any) -> PatchedImage:
     )
 
 
-def _frames(videos: Any, method: str) -> Frames:
+def frames_of(videos: Any, method: str) -> Frames:
     rule = FrameRule.of(
         method,
         fps=videos.fps,
@@ -65,7 +65,7 @@ def _qwen2(checkpoint: Checkpoint, timed: bool) -> dict[str, MediaPart]:
         max_pixels=most,
         resample=resampling(videos),
         # Their processors expect frames that qwen-vl-utils has sampled.
-        frames=_frames(videos, "qwen"),
+        frames=frames_of(videos, "qwen"),
         video_pixels=cap and int(cap * 0.9),
         tokens_per_second=checkpoint.config.vision_config.tokens_per_second if timed else None,
     )
@@ -78,14 +78,14 @@ def _qwen3(checkpoint: Checkpoint) -> dict[str, MediaPart]:
         Placeholder(processor.video_token, *MARKERS, keeps_markers=False),
         patches(videos, *VIDEO_KEYS),
         resample=resampling(videos),
-        frames=_frames(videos, "qwen3"),
+        frames=frames_of(videos, "qwen3"),
         volume=_bounds(videos),
         frame_cap=_token_cap(videos),
     )
     return {"image": _image(processor), "video": video}
 
 
-def _size_arguments(kind: str, settings: PartSettings) -> dict[str, Any] | None:
+def size_arguments(kind: str, settings: PartSettings) -> dict[str, Any] | None:
     if settings.get("volume"):  # Qwen3-VL's processor bounds all of a video's frames together.
         return None
     return {
@@ -93,7 +93,7 @@ def _size_arguments(kind: str, settings: PartSettings) -> dict[str, Any] | None:
     }
 
 
-def _export_qwen2(info: ModelInfo, settings: ModelSettings, processor: Any) -> list[str]:
+def export_sampling(info: ModelInfo, settings: ModelSettings, processor: Any) -> list[str]:
     video = info.processor["video"]
     obeyed = set_sampling(processor.video_processor, video, "qwen", **_RATE)
     # Its processor would round this down to whole groups of frames.
@@ -114,7 +114,7 @@ def _export_qwen3(info: ModelInfo, settings: ModelSettings, processor: Any) -> l
 
 def _family(name: str, model_types: tuple[str, ...], **hooks: Any) -> Family:
     return Family(
-        name, model_types, mrope=True, box_format=name, size_arguments=_size_arguments, **hooks
+        name, model_types, mrope=True, box_format=name, size_arguments=size_arguments, **hooks
     )
 
 
@@ -122,14 +122,14 @@ QWEN2_VL = _family(
     "qwen2-vl",
     ("qwen2_vl",),
     media=partial(_qwen2, timed=False),
-    export=_export_qwen2,
+    export=export_sampling,
     processors=("Qwen2VLProcessor", *_QWEN2_PARTS),
 )
 QWEN2_5_VL = _family(
     "qwen2.5-vl",
     ("qwen2_5_vl",),
     media=partial(_qwen2, timed=True),
-    export=_export_qwen2,
+    export=export_sampling,
     processors=("Qwen2_5_VLProcessor", *_QWEN2_PARTS),
 )
 QWEN3_VL = _family(

@@ -180,6 +180,7 @@ def decode(
         return Decoded("audio", wave), {"duration": len(wave) / rate}
     if not isinstance(media, Video):
         image = ImageFile(media)
+        context.notes.update(image.notes)
         return Decoded("image", image.pixels()), {"source_size": image.size}
 
     def stacked(chosen: ChosenFrames, count: int) -> Pixels:

@@ -101,20 +101,27 @@ class Processor:
 
     @cached_property
     def _rope_index(self) -> Any:
-        """Of a model without weights: positions follow from the configuration."""
-        config = self._loaded[1]
-        with torch.device("meta"):
-            model = model_class(config)._from_config(config)
-        return next(m.get_rope_index for m in model.modules() if hasattr(m, "get_rope_index"))
+        return rope_index(self._loaded[1])
 
     def positions(self, outputs: Mapping[str, Any]) -> Tensor:
-        """[axes, tokens] of one text, by the model's own rule."""
         try:
-            names = inspect.signature(self._rope_index).parameters
-            found = self._rope_index(**{name: outputs[name] for name in names if name in outputs})
-            return torch.as_tensor(found[0][:, 0])
+            return positions_by(self._rope_index, outputs)
         except Exception as error:
             raise Unsupported(f"gives what the model finds no positions for ({error})") from None
+
+
+def rope_index(config: Any) -> Any:
+    """That method of a model without weights: positions follow from the configuration."""
+    config = getattr(config, "thinker_config", config)
+    with torch.device("meta"):
+        model = model_class(config)._from_config(config)
+    return next(m.get_rope_index for m in model.modules() if hasattr(m, "get_rope_index"))
+
+
+def positions_by(rule: Any, outputs: Mapping[str, Any]) -> Tensor:
+    """[axes, tokens] of one text, from what the processor gave for it."""
+    names = inspect.signature(rule).parameters
+    return torch.as_tensor(rule(**{n: outputs[n] for n in names if n in outputs})[0][:, 0])
 
 
 def component(processor: Any, kind: str) -> Any:

@@ -12,10 +12,12 @@ from torch import Tensor
 from mmprep import storage
 from mmprep.format.manifest import EncodeManifest, PackManifest
 from mmprep.format.meta import first_difference
-from mmprep.format.model import ModelInfo
+from mmprep.format.model import FRACTION, MROPE_FRACTIONS, ModelInfo
 from mmprep.jobs.progress import Progress
 from mmprep.models.family import Incomparable
+from mmprep.models.isolation import batching_of
 from mmprep.sample import Media, Text, Turn
+from mmprep.stream.batches import token_types
 from mmprep.stream.compact import decoded
 from mmprep.stream.media import encoder_batches
 from mmprep.stream.pack import Pack
@@ -24,6 +26,8 @@ from mmprep.verify.processor.origins import TracedSample, trace
 from mmprep.verify.processor.reference import ReferenceProcessor, require_processor
 from mmprep.verify.records import describe
 from mmprep.verify.tars import DrawnDocument
+
+_TOKEN_TYPES = "mm_token_type_ids"
 
 
 @dataclass
@@ -127,6 +131,8 @@ def _compare(
     parts = [part for turn in turns for part in turn.content]
     texts = [part.text for part in parts if isinstance(part, Text)]
     media = [part for part in parts if isinstance(part, Media)]
+    if reference.holds_no_chat(origin.encoded):
+        return list(_exchange_differences(folder, model, drawn, turns, origin, reference)), None
     why = reference.why_other_ids(turns, origin.encoded, texts)
     if len(texts) + len(media) < len(parts):
         why = why or "the processor writes no boxes or points"
@@ -136,24 +142,73 @@ def _compare(
         turns = [Turn("user", [*media, Text("?")])]
     pack = _read(folder, drawn)
     items = pack.record.meta.media
-    if len(items) != len(media):
-        return [f"it has {len(items)} media item(s), but its sample has {len(media)}"], why
+    if (count := len(items) - sum(item.with_sound for item in items)) != len(media):
+        return [f"it has {count} media item(s), but its sample has {len(media)}"], why
     expected = reference.process(origin.sample, turns, items, origin.encoded)
 
-    problems = list(_media_differences(pack, model, expected))
+    problems = list(_media_differences(pack, model, expected, reference, None if why else drawn))
     if not why:
-        start = int(pack.tokens("padded_seqlens")[: drawn.number].sum()) if drawn.number else 0
-        extent = slice(start, start + drawn.length)
+        extent = _extent(pack, drawn)
         if problem := _id_difference(pack.tokens("input_ids")[extent], expected["input_ids"][0]):
             problems.insert(0, problem)
             return problems, why
         if model.mrope:
-            ours = pack.tokens("mrope_position_ids")[:, extent]
-            problems += _difference("M-RoPE positions", ours, reference.positions(expected), 0)
-        for name in (array.name for array in model.family_arrays if array.name in expected):
-            theirs = torch.as_tensor(expected[name]).squeeze(-2).long()
-            problems += _difference(name, pack.tokens(name)[..., extent], theirs, 0)
+            ours = pack.tokens("mrope_position_ids")[:, extent].double()
+            if MROPE_FRACTIONS in model.family_arrays:
+                ours += pack.tokens(MROPE_FRACTIONS.name)[:, extent] * FRACTION
+            problems += _difference("M-RoPE positions", ours, reference.positions(expected), 0.01)
+        problems += _array_differences(pack, model, expected, extent)
     return problems, why
+
+
+def _extent(pack: Pack, drawn: DrawnDocument) -> slice:
+    start = int(pack.tokens("padded_seqlens")[: drawn.number].sum()) if drawn.number else 0
+    return slice(start, start + drawn.length)
+
+
+def _array_differences(
+    pack: Pack, model: ModelInfo, expected: dict[str, Any], extent: slice
+) -> Iterator[str]:
+    arrays = {array.name: pack.tokens(array.name)[..., extent] for array in model.family_arrays}
+    if model.mrope and batching_of(model).token_types:
+        arrays.setdefault(_TOKEN_TYPES, token_types(pack.tokens("input_ids")[extent], model))
+    for name in arrays.keys() & expected.keys():
+        theirs = (
+            torch.as_tensor(expected[name]).squeeze(-2).long()[..., : extent.stop - extent.start]
+        )
+        yield from _difference(name, arrays[name], theirs, 0)
+
+
+def _exchange_differences(
+    folder: str,
+    model: ModelInfo,
+    drawn: DrawnDocument,
+    turns: Sequence[Turn],
+    origin: TracedSample,
+    reference: ReferenceProcessor,
+) -> Iterator[str]:
+    """The processor makes the prompt, and the tokenizer the answer."""
+    pack, answering = _read(folder, drawn), drawn.document.turns[-1]
+    *question, answer = ("".join(p.text for p in t.content if isinstance(p, Text)) for t in turns)
+    media = [part for turn in turns for part in turn.content if isinstance(part, Media)]
+    prompt, extent = answering.span[0], _extent(pack, drawn)
+    ids = pack.tokens("input_ids")[extent]
+    text = "".join(question).strip("\n") if prompt else None
+    expected = reference.ask(text, media, pack.record.meta.media, origin.encoded)
+    yield from _media_differences(pack, model, expected, reference, drawn)
+    if prompt:
+        # A decoder's prompt lacks what the tokenizer ends a text with.
+        theirs = expected["input_ids"][0]
+        theirs = theirs if batching_of(model).encoder_decoder else reference.unended(theirs)
+        if problem := _id_difference(ids[:prompt], theirs):
+            yield problem
+        yield from _array_differences(
+            pack, model, expected, slice(extent.start, extent.start + prompt)
+        )
+    said = ids[answering.content[0] : sum(answering.content)]
+    problems = [_id_difference(said, reference.tokens(space + answer)) for space in ("", " ")]
+    if all(problems):
+        yield f"in the answer, {problems[0]}"
 
 
 def _read(folder: str, drawn: DrawnDocument) -> Pack:
@@ -175,18 +230,33 @@ def _id_difference(ours: Tensor, theirs: Tensor) -> str | None:
     )
 
 
-def _media_differences(pack: Pack, model: ModelInfo, expected: dict[str, Any]) -> Iterator[str]:
-    """By the collator's own route."""
+def _media_differences(
+    pack: Pack,
+    model: ModelInfo,
+    expected: dict[str, Any],
+    reference: ReferenceProcessor,
+    drawn: DrawnDocument | None,
+) -> Iterator[str]:
+    """By the collator's own route. Without `drawn`, the processor was given another text."""
+    given = {"input_ids", "attention_mask", *(array.name for array in model.family_arrays)}
+    given |= {_TOKEN_TYPES} if model.mrope else set()
+    # An item's document is the only one here, and a mask of the text follows the processor's.
+    alone = [drawn.length if drawn else expected["input_ids"].shape[1]]
     for encoder in encoder_batches([pack], model):
-        if encoder.items:
-            tolerance = encoder.layout.tolerance
-            for key, ours in encoder.tensors(
-                encoder.items, torch.device("cpu"), torch.float32
-            ).items():
-                if key in expected:
-                    yield from _difference(key, ours, torch.as_tensor(expected[key]), tolerance)
-                else:
-                    yield f"the processor gives no {key}"
+        items = [(p, structs.replace(m, block=(0, *m.block[1:]))) for p, m in encoder.items]
+        tensors = encoder.tensors(items, torch.device("cpu"), torch.float32, alone) if items else {}
+        given |= tensors.keys()
+        for key, ours in tensors.items():
+            if not isinstance(ours, Tensor) or (key == "cross_attention_mask" and not drawn):
+                continue
+            if key in expected:
+                theirs = torch.as_tensor(expected[key])
+                yield from _difference(key, ours, theirs, encoder.layout.tolerance)
+            else:
+                yield f"the processor gives no {key}"
+    for key in sorted(expected.keys() - given):
+        if reference.is_needed(key):
+            yield f"the processor gives {key}, which the model reads, and the collator does not"
 
 
 def _difference(key: str, ours: Tensor, theirs: Tensor, tolerance: float) -> Iterator[str]:
@@ -194,5 +264,5 @@ def _difference(key: str, ours: Tensor, theirs: Tensor, tolerance: float) -> Ite
         theirs = theirs.flatten(0, 1)
     if ours.shape != theirs.shape:
         yield f"{key}: the shape is {list(ours.shape)}, but the processor's {list(theirs.shape)}"
-    elif not (most := float((ours - theirs).abs().max())) <= tolerance:
+    elif ours.numel() and not (most := float((ours * 1.0 - theirs * 1.0).abs().max())) <= tolerance:
         yield f"{key}: the values differ from the processor's by up to {most:.3g}"

@@ -1,7 +1,9 @@
 """What the checkpoint's own transformers processor makes of a sample."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from functools import cached_property
+from itertools import count
 from typing import Any
 
 import av
@@ -9,14 +11,17 @@ import numpy as np
 import torch
 import transformers
 from jinja2 import TemplateError
+from msgspec import structs
 from PIL import Image as Pillow
 from PIL import ImageOps
 from transformers.video_utils import VideoMetadata
 
 from mmprep import storage
 from mmprep.chat.options import read_tools, template_arguments
+from mmprep.format.layouts.base import NO_PLACEHOLDER
 from mmprep.format.manifest import EncodeManifest
 from mmprep.format.meta import MediaItem
+from mmprep.format.model import NO_CHAT
 from mmprep.media.audio import read_audio
 from mmprep.media.image import read_image
 from mmprep.media.pages import extra_for
@@ -24,8 +29,19 @@ from mmprep.media.source import open_source
 from mmprep.models.budgets import SIZES
 from mmprep.models.families import TEXT, family_named
 from mmprep.models.family import Incomparable
-from mmprep.models.pretrained import add_tokens, pretrained
-from mmprep.sample import Audio, Image, Media, Sample, Text, Turn, Video
+from mmprep.models.generic.arguments import processor_arguments
+from mmprep.models.generic.layout import is_unread
+from mmprep.models.generic.learn import placeholder_token
+from mmprep.models.generic.processor import (
+    cause_of,
+    component,
+    model_class,
+    positions_by,
+    rope_index,
+)
+from mmprep.models.pretrained import add_tokens, affixes_of, is_allowed, pretrained
+from mmprep.models.renderers import tool_source
+from mmprep.sample import Audio, Image, Media, Part, Sample, Text, Turn, Video
 from mmprep.settings import flag
 
 _OWN_TEXT = ("media_position", "image_start_end")
@@ -34,6 +50,7 @@ _OWN_MEDIA = {
     "video": ("total_pixels",),
     "audio": ("max_windows", "window_overlap", "audio_level", "audio_channel"),
 }
+_NEVER_NEEDED = ("labels", "video_metadata")
 _TURN_FIELDS = ("tool_calls", "tool_call_id", "name", "reasoning_content")
 _EXCHANGE = Turn("user", [Text("a")]), Turn("assistant", [Text("b")])
 _LONGEST_SOUND = 3600
@@ -70,13 +87,14 @@ class ReferenceProcessor:
             return "a caption or a page is no conversation for the chat template"
         if settings.get("template") not in (None, "auto"):
             return "--template replaces the checkpoint's own"
-        if any(layout.token_id < 0 for layout in encoded.model.media.values()):
+        if any(layout.token_id < NO_PLACEHOLDER for layout in encoded.model.media.values()):
             return "the processor writes no sentinels"
         for name in _OWN_TEXT:
             if settings.get(name) not in (None, False, "inline"):
                 return f"the processor has no {flag(name)}"
         live = {*settings.get("allow_token", ()), *settings.get("add_token", ())}
-        if any(c in text for c in self._controls if c not in live for text in texts):
+        typed = (c for c in self._controls for text in texts if c in text)
+        if not all(is_allowed(control, live) for control in typed):
             return "a control token in the text is kept as text"
         if "strftime_now" in str(self._processor.chat_template):
             return "the chat template writes the day's date"
@@ -92,19 +110,73 @@ class ReferenceProcessor:
         """`items` say which frames of each video were kept."""
         media = [part for turn in turns for part in turn.content if isinstance(part, Media)]
         options = self._sizes(sample, {part.kind for part in media}, encoded)
-        try:
+        with _as_reference():
             text = self._text(turns, sample.tools, encoded.settings)
             if self._family is TEXT:
                 return dict(self._tokenizer([text], add_special_tokens=False, return_tensors="pt"))
             if (bos := self._tokenizer.bos_token) and text.startswith(bos):
                 options["add_special_tokens"] = False  # As the processor's own chat route does.
-            options |= self._family.reference(self._media(media, items))
-            return dict(self._processor(text=[text], return_tensors="pt", **options))
-        except Incomparable:
-            raise
-        except Exception as error:  # Decoders, templates and processors can raise anything.
-            cause = " ".join(f"{type(error).__name__}: {error}".split())[:200]
-            raise Incomparable(f"the reference failed on it ({cause})") from None
+            return self._call(text, media, items, encoded, options)
+
+    def _call(
+        self,
+        text: str | None,
+        media: Sequence[Media],
+        items: Sequence[MediaItem],
+        encoded: EncodeManifest,
+        options: dict[str, Any],
+    ) -> dict[str, Any]:
+        if arguments := encoded.settings.get("processor_arg"):
+            options = options | processor_arguments(arguments, self._processor)
+        given = self._family.reference(self._media(media, items))
+        # An argument must not be given both by itself and in its group.
+        for name in [
+            name for name in ("do_sample_frames", "input_data_format", "fps") if name in given
+        ]:
+            options["videos_kwargs"] = {**options.get("videos_kwargs", {}), name: given.pop(name)}
+        texts = None if text is None else [text]
+        outputs = dict(self._processor(text=texts, return_tensors="pt", **options, **given))
+        heard = {"use_audio_in_video": True} if given.get("load_audio_from_video") else {}
+        return outputs | heard
+
+    def holds_no_chat(self, encoded: EncodeManifest) -> bool:
+        return encoded.model.template == NO_CHAT
+
+    def ask(
+        self,
+        question: str | None,
+        media: Sequence[Media],
+        items: Sequence[MediaItem],
+        encoded: EncodeManifest,
+    ) -> dict[str, Any]:
+        """For a model that holds no chat. Some processors add the placeholder themselves."""
+        (kind,), info = {part.kind for part in media}, encoded.model
+        options = self._sizes(Sample("", "", 0, []), {kind}, encoded)
+        if question is None:
+            mask = {"return_attention_mask": True} if self._family.exchange else {}
+            with _as_reference():
+                return self._call(None, media, items, encoded, options | mask)
+        with suppress(Exception):
+            outputs = self._call(question, media, items, encoded, options)
+            if info.media[kind].token_id in (NO_PLACEHOLDER, *outputs["input_ids"][0].tolist()):
+                return outputs
+        with _as_reference():
+            text = placeholder_token(self._processor, kind) + question
+            return self._call(text, media, items, encoded, options)
+
+    def tokens(self, text: str) -> Any:
+        return torch.tensor(self._tokenizer.encode(text, add_special_tokens=False))
+
+    def unended(self, ids: Any) -> Any:
+        suffix = list(affixes_of(self._tokenizer).suffix)
+        return ids[: -len(suffix)] if suffix and ids[-len(suffix) :].tolist() == suffix else ids
+
+    def is_needed(self, key: str) -> bool:
+        """Whether the model reads this output of the processor, and does worse without."""
+        if key in (*_NEVER_NEEDED, *self._family.unneeded) or self._family is TEXT:
+            return False
+        kind = model_class(self._config)
+        return not (kind and is_unread(key, kind))
 
     def _text(self, turns: Sequence[Turn], tools: Any, settings: Mapping[str, Any]) -> str:
         mode, arguments = settings.get("system_mode", "keep"), {}
@@ -113,9 +185,20 @@ class ReferenceProcessor:
         if not tools and settings.get("tools"):
             tools = read_tools(settings["tools"])
 
+        with_tools = tools or any(turn.tool_calls or turn.role == "tool" for turn in turns)
+        source = tool_source(self._tokenizer)
+        if with_tools and source and "tool_calls" not in str(self._processor.chat_template):
+            if self._family is not TEXT and any(
+                isinstance(p, Media) for t in turns for p in t.content
+            ):
+                turns = [self._with_placeholders(turn) for turn in turns]
+            arguments["chat_template"] = source
+        plain = self._family is TEXT or "chat_template" in arguments
+
         def render(*shown: Turn, tools: Any = tools) -> str:
-            messages = [_message(turn, self._family is TEXT) for turn in shown]
-            apply = self._processor.apply_chat_template
+            messages = [_message(turn, plain) for turn in shown]
+            templated = self._processor.chat_template and not plain
+            apply = (self._processor if templated else self._tokenizer).apply_chat_template
             return str(apply(messages, tools=tools, tokenize=False, **arguments))
 
         turns = [turn for turn in turns if turn.role != "system" or mode == "keep"]
@@ -135,6 +218,16 @@ class ReferenceProcessor:
             return render(blank, *turns)
         later, bos = render(*earlier, *turns)[len(render(*earlier)) :], self._tokenizer.bos_token
         return bos + later if bos and text.startswith(bos) and not later.startswith(bos) else later
+
+    def _with_placeholders(self, turn: Turn) -> Turn:
+        """As text, for a template that takes no parts: what the usual one writes for each item."""
+
+        def written(*parts: Part) -> str:
+            message = _message(Turn("user", [Text("\0"), *parts, Text("\0")]), as_string=False)
+            return str(self._processor.apply_chat_template([message]).split("\0")[1])
+
+        content = [Text(written(p)) if isinstance(p, Media) else p for p in turn.content]
+        return structs.replace(turn, content=content)
 
     def _sizes(self, sample: Sample, kinds: set[str], encoded: EncodeManifest) -> dict[str, Any]:
         """The budgets that were given, as the processor takes them."""
@@ -160,21 +253,51 @@ class ReferenceProcessor:
         if videos := [_frames(part, next(kept)) for part in media if isinstance(part, Video)]:
             options["videos"], options["video_metadata"] = map(list, zip(*videos, strict=True))
             options |= {"input_data_format": "channels_last", "do_sample_frames": False}
-        if sounds := [part for part in media if isinstance(part, Audio)]:
-            rate = self._processor.feature_extractor.sampling_rate
+        heard = [item.with_sound for item in items if item.kind == "video"]
+        if any(heard) and not all(heard):
+            raise Incomparable("the model has no positions for videos both with and without sound")
+        sounds, owners, numbers = list[Audio](), list[int | None](), count()
+        for part in media:
+            if isinstance(part, Audio):
+                sounds.append(part)
+                owners.append(None)
+            elif isinstance(part, Video) and any(heard):
+                # With a clip, a sound counts by the container's times.
+                sounds.append(Audio(part.path, part.offset, part.size, clip=(0, None)))
+                owners.append(next(numbers))
+        if sounds:
+            rate = component(self._processor, "audio").sampling_rate
             options["audio"] = [read_audio(s, rate, rate * _LONGEST_SOUND)[0] for s in sounds]
+        if any(heard):
+            options |= {"load_audio_from_video": True, "audio_from_video_indices": owners}
         return options
 
     @cached_property
-    def _model(self) -> Any:
-        """Without weights: positions follow from the configuration."""
-        with torch.device("meta"):
-            config = pretrained(transformers.AutoConfig, self._name)
-            return transformers.AutoModel.from_config(config)
+    def _config(self) -> Any:
+        return pretrained(transformers.AutoConfig, self._name)
+
+    @cached_property
+    def _rope_index(self) -> Any:
+        return rope_index(self._config)
 
     def positions(self, inputs: Mapping[str, Any]) -> Any:
         """M-RoPE positions [3, tokens], by the model's own rule."""
-        return self._model.get_rope_index(**inputs)[0][:, 0]
+        mask = inputs.get("feature_attention_mask")
+        renamed = {  # As the Qwen Omnis' `forward` hands them on.
+            "second_per_grids": inputs.get("video_second_per_grid"),
+            "audio_seqlens": None if mask is None else mask.sum(-1),
+        }
+        return positions_by(self._rope_index, {**inputs, **renamed})
+
+
+@contextmanager
+def _as_reference() -> Iterator[None]:
+    try:
+        yield
+    except Incomparable:
+        raise
+    except Exception as error:  # Decoders, templates and processors can raise anything.
+        raise Incomparable(f"the reference failed on it ({cause_of(error)[:200]})") from None
 
 
 def _message(turn: Turn, as_string: bool) -> dict[str, Any]:
@@ -199,15 +322,18 @@ def _frames(video: Video, indices: list[int]) -> tuple[Any, Any]:
     """From a plain decode of every frame, which shares nothing with `encode`'s seeking."""
     if video.frames or video.clip or video.path.endswith(".npy") or storage.is_folder(video.path):
         raise Incomparable("the processor takes no clip, array or list of frames as a video")
-    kept, wanted, count = {}, set(indices), 0
+    kept, wanted, total = {}, set(indices), 0
     with open_source(video) as file, av.open(file, "r") as container:
         stream = container.streams.video[0]
         rate = float(stream.average_rate or 0)
         for frame in container.decode(stream):
             if frame.rotation or stream.sample_aspect_ratio not in (None, 0, 1):
                 raise Incomparable("the processor ignores a video's rotation and pixel aspect")
-            if count in wanted:
-                kept[count] = frame.to_ndarray(format="rgb24")
-            count += 1
-    metadata = VideoMetadata(count, fps=rate, duration=count / rate, frames_indices=indices)
-    return np.stack([kept[index] for index in indices]), metadata
+            if total in wanted:
+                kept[total] = frame.to_ndarray(format="rgb24")
+            total += 1
+    frames = np.stack([kept[index] for index in indices])
+    size = {"height": frames.shape[1], "width": frames.shape[2]}
+    return frames, VideoMetadata(
+        total, fps=rate, duration=total / rate, frames_indices=indices, **size
+    )
