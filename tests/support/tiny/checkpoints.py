@@ -20,6 +20,8 @@ from tests.support.tiny.weights import redraw
 
 _MULTIMODAL = {
     **MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES,
+    # The auto classes name the Gemma 3 inside this classifier, and then load none of its weights.
+    "shieldgemma2": "ShieldGemma2ForImageClassification",
     "whisper": "WhisperForConditionalGeneration",
     "moonshine": "MoonshineForConditionalGeneration",
 }
@@ -56,7 +58,8 @@ def load_model(folder):
     """The part of a built checkpoint that gives text logits, in float32 and eval mode."""
     config = AutoConfig.from_pretrained(folder)
     name = ARCHITECTURES[getattr(config, "thinker_config", config).model_type]
-    return getattr(transformers, name).from_pretrained(folder, dtype=torch.float32).eval()
+    model = getattr(transformers, name).from_pretrained(folder, dtype=torch.float32).eval()
+    return model.model if config.model_type == "shieldgemma2" else model
 
 
 def _processor(model_type, spec, default, scratch):
@@ -94,6 +97,8 @@ def _config(default, spec, processor):
 
     shrink(default, 1, token_id)  # adds the tokens that only the config names
     values = shrink(default, -(-len(tokenizer) // 8) * 8, token_id)
+    if default.model_type in TEXT and "is_decoder" in values:
+        values["is_decoder"] = True  # BERT and its kin are causal only when told
     for path, value in spec.config.items():
         assign(values, path, value(tokenizer) if callable(value) else value)
     return type(default)(**values)

@@ -20,6 +20,10 @@ DEPTHS = _each(
     decoder_num_hidden_layers conf_num_hidden_layers resampler_depth num_global_layers""",
 )
 
+PICKED = _each(2, "num_experts_per_tok num_experts_per_token moe_topk moe_k top_k_experts")
+# Some models fail on their own config's None for these.
+REQUIRED = ("head_dim", "num_key_value_heads", "num_experts_per_tok")
+
 # One width for everything, so that towers, projectors and decoders fit without being told.
 SIZES = {
     **DEPTHS,
@@ -31,21 +35,23 @@ SIZES = {
         projection_hidden_dim word_embed_proj_dim image_text_hidden_size pooler_output_size
         adapter_in_dim adapter_out_dim adapter_input_size output_proj_dims projector_input_dim
         projector_output_dim moe_hidden_size ple_embed_dim lru_width mm_embed_dim upsample_groups
-        image_token_embed_dim codebook_dim vector_quantization_hidden_dimension""",
+        image_token_embed_dim codebook_dim vector_quantization_hidden_dimension ext_pw_out_channel
+        depthwise_separable_out_channel""",
     ),
     **_each(
         96,
         """intermediate_size ffn_dim encoder_ffn_dim decoder_ffn_dim d_ff mlp_dim n_inner dff
         ffn_hidden_size intermediate_size_mlp dense_intermediate_size alignment_intermediate_size
-        projection_intermediate_size""",
+        projection_intermediate_size first_dense_intermediate_size mlp_only_intermediate_size
+        dim_ff d_inner feed_forward_size""",
     ),
     **_each(
         32,
         """moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size
         shared_experts_intermediate_size moe_shared_expert_intermediate_size share_expert_dim
         kv_lora_rank q_lora_rank base_channels latent_channels output_channels
-        subpatch_hidden_size ext_pw_out_channel depthwise_separable_out_channel nemo_conv_channels
-        subsampling_conv_channels""",
+        subpatch_hidden_size nemo_conv_channels
+        subsampling_conv_channels expert_ffn_hidden_size o_lora_rank""",
     ),
     **_each(
         HEADS,
@@ -60,21 +66,29 @@ SIZES = {
         HEAD,
         """head_dim d_kv dim_head swa_head_dim resampler_head_dim v_head_dim qk_nope_head_dim
         qk_rope_head_dim linear_head_dim linear_key_head_dim linear_value_head_dim
-        indexer_head_dim query_pre_attn_scalar kv_channels""",
+        d_head attention_head_size indexer_head_dim query_pre_attn_scalar kv_channels""",
     ),
     **_each(
         8,
         """hidden_size_per_layer_input laurel_rank hc_lowrank loop_gate_rank rotary_dim num_filters
         downsample_hidden_size ssm_state_size state_size mamba_d_state mamba_num_heads
-        mamba_n_heads num_query_tokens latent_query_num resampler_n_latents""",
+        mamba_n_heads mamba_dt_rank time_step_rank num_query_tokens latent_query_num
+        resampler_n_latents""",
     ),
     **_each(HEAD, "mamba_head_dim mamba_d_head mamba_chunk_size"),
     **_each(EXPERTS, "num_experts num_local_experts n_routed_experts moe_num_experts"),
-    **_each(2, "num_experts_per_tok moe_topk moe_k top_k_experts"),
-    **_each(1, "n_group topk_group n_groups mamba_n_groups first_k_dense_replace num_res_blocks"),
-    **_each(WINDOW, "sliding_window sliding_window_size attention_chunk_size"),
-    **_each(16, "index_topk indexer_budget chunk_size"),
+    **PICKED,
+    **_each(
+        1,
+        """n_group num_expert_group topk_group n_groups mamba_n_groups first_k_dense_replace
+        num_dense_layers num_res_blocks n_layers_per_attn_res_block""",
+    ),
+    **_each(
+        WINDOW, "sliding_window sliding_window_size attention_chunk_size attention_window_size"
+    ),
+    **_each(16, "index_topk indexer_budget chunk_size floor_scale log_scaling_n_floor rel_extent"),
     "index_head_dim": 32,
+    "position_embedding_size": 1024,
     "num_kv_shared_layers": 0,
     "num_nextn_predict_layers": 0,
 }
@@ -89,6 +103,13 @@ SCALES = {
     "embedding_multiplier": 2.0,
     "residual_multiplier": 0.8,
 }
+
+VOCABULARIES = (
+    "vocab_size",
+    "vocab_size_per_layer_input",
+    "unpadded_vocab_size",
+    "decoder_vocab_size",
+)
 
 LAYER_LISTS = {
     "fullatt_block_indexes": [1],
@@ -110,7 +131,7 @@ def shrink(config, vocabulary, token_id):
     for name, value in values.items():
         if isinstance(value, PreTrainedConfig):
             value = shrink(value, vocabulary, token_id) | {"model_type": value.model_type}
-        elif name in ("vocab_size", "vocab_size_per_layer_input", "unpadded_vocab_size"):
+        elif name in VOCABULARIES:
             value = value and vocabulary
         elif name.endswith(("_id", "_token_index")) and token_id(name, value) is not None:
             value = token_id(name, value)
@@ -123,6 +144,8 @@ def shrink(config, vocabulary, token_id):
         elif name in DEPTHS and value == depth:
             value = len(kept)
         elif name in SIZES and type(value) is int and value > 0:
+            value = min(value, SIZES[name]) if name in PICKED else SIZES[name]
+        elif name in REQUIRED and value is None:
             value = SIZES[name]
         elif name in SCALES and value:
             value = SCALES[name]

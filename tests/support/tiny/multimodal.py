@@ -1,8 +1,11 @@
 """The multimodal types' exceptions to the general rules."""
 
+from dataclasses import replace
+
 from transformers.image_utils import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
 
-from tests.support.tiny.configs import EXPERTS, HEAD, HEADS, WIDTH, WINDOW
+from tests.support.tiny import text
+from tests.support.tiny.configs import EXPERTS, HEADS, WIDTH, WINDOW
 from tests.support.tiny.processors import FRAMES, TILES, pinpoints
 from tests.support.tiny.spec import Spec
 
@@ -28,6 +31,10 @@ def _mrope(*sections, **more):
 
 def _under(parent, config):
     return {f"{parent}.{path}": value for path, value in config.items()}
+
+
+def _text(config):
+    return _under("text_config", config)
 
 
 def _classes(processor=None, images=None, videos=None, sounds=None):
@@ -61,17 +68,7 @@ QWEN3_5 = QWEN3.but(
     config={"text_config.head_dim": 32} | _mrope(2, 1, 1, partial_rotary_factor=0.25)
 )
 QWEN4 = QWEN3_5.but(config={"text_config.indexer_head_dim": 32})
-QWEN4_MOE = QWEN4.but(
-    defaults={
-        "text_config": {
-            "indexer_n_heads": 4,
-            "indexer_kv_heads": 1,
-            "indexer_head_dim": 256,
-            "indexer_budget": 2048,
-            "indexer_compress_ratio": 4,
-        }
-    }
-)
+QWEN4_MOE = QWEN4.but(config=_text(text.QWEN4_MOE))
 THINKER = Spec(
     image="<|vision_bos|><|IMAGE|><|vision_eos|>",
     video="<|vision_bos|><|VIDEO|><|vision_eos|>",
@@ -96,7 +93,7 @@ THINKER3 = THINKER.but(classes=_classes("Qwen3OmniMoe"), config=QWEN3.config)
 
 def _omni(thinker):
     config = _under("thinker_config", thinker.config) | {"enable_audio_output": False}
-    return Spec(**vars(thinker) | {"config": config})
+    return replace(thinker, config=config)
 
 
 GLM = Spec(
@@ -128,16 +125,14 @@ GEMMA4 = Spec(
         "eoa": "<audio|>",
         "audio": "<|audio|>",
     },
-    defaults={"vision_config": {}, "audio_config": {}},
     config={
-        "text_config.global_head_dim": 2 * HEAD,
+        **_text(text.GEMMA4),
         "text_config.use_bidirectional_attention": "vision",
     },
     images={"max_soft_tokens": 70},
 )
-GEMMA_EXPERTS = _under(
-    "text_config", {"num_experts": EXPERTS, "top_k_experts": 2, "moe_intermediate_size": 32}
-)
+TOWERS = {"vision_config": {}, "audio_config": {}}
+GEMMA_EXPERTS = _text({"num_experts": EXPERTS, "top_k_experts": 2, "moe_intermediate_size": 32})
 
 LLAVA = Spec(
     image="<image>\n",
@@ -220,7 +215,6 @@ MUSE = Spec(
 )
 INKLING = Spec(
     image="<|content_image|><|unused_200054|>",
-    config={"text_config.rel_extent": 32},
     images={"size": _square(40)},
 )
 GRANITE_SPEECH = Spec(config={"has_lora_adapter": False})
@@ -278,13 +272,7 @@ SPECS = {
         image="<|VISION_START|><|IMAGE_PAD|><|VISION_END|>",
         video="<|VISION_START|><|VIDEO_PAD|><|VISION_END|>",
         tokenizer="bos",
-        config={
-            "text_config.layer_types": ["sliding_attention", "full_attention"],
-            "text_config.rope_parameters": {
-                kind: {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [3, 3, 2]}
-                for kind in ("sliding_attention", "full_attention")
-            },
-        },
+        config=_text(text.COHERE_COMPASS),
         videos=WHOLE_VIDEO,
     ),
     "cosmos3_edge": VISION.but(config=_mrope(4, 2, 2), videos=WHOLE_VIDEO),
@@ -302,9 +290,7 @@ SPECS = {
     "deepseek_vl_hybrid": DEEPSEEK_VL.but(
         config=_under("high_res_vision_config", SAM), images={"high_res_size": _square(256)}
     ),
-    "diffusion_gemma": Spec(
-        **vars(GEMMA4) | {"defaults": {}},
-    ).but(
+    "diffusion_gemma": GEMMA4.but(
         video="",
         audio="",
         classes=_classes(None, "Gemma4", "Gemma4", "Gemma4Audio"),
@@ -313,20 +299,7 @@ SPECS = {
     "dots3_note": Spec(
         image="<|img|><|imgpad|><|endofimg|>",
         audio="<|audio_comp_start|><|audio_comp_pad|><|audio_comp_end|>",
-        config=_under(
-            "text_config",
-            {
-                "head_dim": 4 * HEAD,
-                "qk_nope_head_dim": 3 * HEAD,
-                "swa_num_attention_heads": 2,
-                "swa_num_key_value_heads": 2,
-                "swa_q_lora_rank": 32,
-                "swa_kv_lora_rank": 32,
-                "swa_head_dim": 4 * HEAD,
-                "swa_qk_nope_head_dim": 3 * HEAD,
-                "swa_v_head_dim": HEAD,
-            },
-        ),
+        config=_text(text.DOTS3),
         images={"temporal_patch_size": 1},
         videos=WHOLE_VIDEO | {"temporal_patch_size": 1},
     ),
@@ -393,7 +366,7 @@ SPECS = {
         tokens={role: f"<|{role}|>" for role in ("boi", "boa", "eoi", "image", "eoa", "audio")},
         config={
             "text_config.vocab_size_per_layer_input": _id("<|eoi|>"),
-            "text_config.intermediate_size": 96,
+            **_text(text.GEMMA3N),
             "vision_config.vocab_offset": _id("<|eoi|>"),
             "vision_config.vocab_size": 2,
             "vision_config.hidden_size": 2048,
@@ -404,8 +377,10 @@ SPECS = {
         },
         images={"size": _square(256)},
     ),
-    "gemma4": GEMMA4.but(config=GEMMA_EXPERTS | {"text_config.enable_moe_block": True}),
-    "gemma4_unified": GEMMA4,
+    "gemma4": GEMMA4.but(
+        defaults=TOWERS, config=GEMMA_EXPERTS | {"text_config.enable_moe_block": True}
+    ),
+    "gemma4_unified": GEMMA4.but(defaults=TOWERS),
     "git": PLAIN.but(tokenizer="bos"),
     "glm46v": GLM4,
     "glm4v": GLM4V,
@@ -443,7 +418,6 @@ SPECS = {
         image="<|image_start|><|image|><|image_end|>",
         config=_mrope(2, 2, 2, 2)
         | {
-            "text_config.head_dim": HEAD,
             "im_start_id": _id("<|image_start|>"),
             "im_end_id": _id("<|image_end|>"),
             "im_newline_id": _id("<|image_newline|>"),
@@ -472,18 +446,7 @@ SPECS = {
     ),
     "idefics3": IDEFICS3,
     "inkling2": INKLING,
-    "inkling2_loop": INKLING.but(
-        config=_under(
-            "text_config",
-            {
-                "n_layers_per_attn_res_block": 1,
-                "loop_layer_index_start": 1,
-                "loop_layer_index_end": 3,
-                "num_hidden_layers": 4,
-                "layer_types": ["hybrid_sliding", "hybrid"] * 2,
-            },
-        )
-    ),
+    "inkling2_loop": INKLING.but(config=_text(text.INKLING_LOOP)),
     "inkling_mm_model": INKLING.but(
         audio="<|content_audio_input|><|unused_200053|>",
         config={"vision_config.n_layers": 2, "audio_config.mel_vocab_size": 16},
@@ -511,10 +474,7 @@ SPECS = {
         processor={"num_patch_index_tokens": 16},
     ),
     "kosmos-2.5": PLAIN.but(
-        tokenizer="bos",
-        classes=_classes("Kosmos2_5"),
-        processor={"num_image_tokens": 8},
-        images={"max_patches": 32},
+        classes=_classes("Kosmos2_5"), processor={"num_image_tokens": 8}, images={"max_patches": 32}
     ),
     "kyutai_speech_to_text": PLAIN.but(
         config={
@@ -530,10 +490,7 @@ SPECS = {
     "lfm2_vl": Spec(
         tokenizer="bos",
         more_tokens=_grid("<|img_row_{}_col_{}|>"),
-        config={
-            "text_config.layer_types": ["conv", "full_attention"],
-            "text_config.full_attn_idxs": [1],
-        },
+        config=_text(text.LFM2),
         images={"tile_size": 96, "max_tiles": TILES, "min_image_tokens": 4, "max_image_tokens": 9},
     ),
     "lfm3_vl": VISION.but(tokenizer="bos", videos=WHOLE_VIDEO),
@@ -545,7 +502,6 @@ SPECS = {
             "boi_token_index": _id("<|image_start|>"),
             "eoi_token_index": _id("<|image_end|>"),
             "text_config.moe_layers": [0, 1],
-            "text_config.floor_scale": 16,
             "vision_config.intermediate_size": 4 * WIDTH,
             "vision_config.vision_output_dim": WIDTH,
         },
@@ -575,7 +531,7 @@ SPECS = {
         more_tokens=tuple(
             f"]<]{name}[>[" for name in ("image", "video", "start of image", "end of image")
         ),
-        config={"merged_hidden_size": 4 * WIDTH},
+        config=_text(text.MINIMAX_M3) | {"merged_hidden_size": 4 * WIDTH},
         videos={"max_pixels": 12 * 28 * 28},
     ),
     "mistral3": PIXTRAL,
@@ -648,7 +604,11 @@ SPECS = {
         images={"tile_size": 56, "max_num_tiles": TILES, "size": _square(56)},
         videos={"size": _square(56)},
     ),
-    "phi4_multimodal": Spec(config={"vision_config.crop_size": 56}, images={"dynamic_hd": TILES}),
+    "phi4_multimodal": Spec(
+        # The processor counts an overview tile's tokens as if it had the published size.
+        config={"vision_config.image_size": 448},
+        images={"size": _square(448), "dynamic_hd": TILES},
+    ),
     "pix2struct": PLAIN.but(images={"max_patches": 32}),
     "pp_chart2table": GOT.but(chat=True, image=f"<img>{'<imgpad>' * 256}</img>\n"),
     "pp_formulanet": PLAIN.but(
