@@ -11,6 +11,7 @@ from mmprep import __version__
 from mmprep.cli.console import make_progress, printable, say
 from mmprep.cli.flags import Sectioned, with_flags
 from mmprep.cli.inspect import inspect
+from mmprep.cli.models import models
 from mmprep.cli.run import RunCommand, run, schema
 from mmprep.encode.settings import EncodeSettings
 from mmprep.errors import RunError, SettingsError
@@ -136,6 +137,7 @@ def pack(
 app.command(cls=RunCommand)(run)
 app.command()(schema)
 app.command()(inspect)
+app.command()(models)
 
 
 @app.command()

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from msgspec import structs
 
 from mmprep import storage
+from mmprep.encode.lengths import describe, measure
 from mmprep.encode.plan import EncodePart, plan_encoding
 from mmprep.encode.sample import encode_sample
 from mmprep.encode.settings import EncodeSettings
@@ -28,6 +29,7 @@ from mmprep.format.records import end_tar
 from mmprep.format.samples import read_media_counts, read_samples
 from mmprep.jobs.output import PartOutput
 from mmprep.jobs.stage import Stage, StagePlan
+from mmprep.jobs.tally import Totals
 from mmprep.models.budgets import Budgets
 from mmprep.models.model import Model
 from mmprep.sample import Sample
@@ -138,6 +140,7 @@ class EncodeStage(Stage[EncodePart, EncodeManifest]):
             for sample in _read_ahead(read_samples(part.path, part.rows)):
                 for document in out.attempt(sample, self._encode) or ():
                     index.append(document.write(tar, f"{part.number:06d}-{len(index):06d}"))
+                    measure(out.receipt.tally.lengths, document)
             end_tar(tar)
         if index:
             out.list_part(name, tar, len(index))
@@ -153,6 +156,10 @@ class EncodeStage(Stage[EncodePart, EncodeManifest]):
         if not isinstance(self.encoder, Model):
             return self.encoder.encode(sample, notes, compact)
         return encode_sample(sample, self.encoder, notes, self.settings.seed, compact)
+
+    def remarks(self, totals: Totals, probe: bool) -> list[str]:
+        model = self.encoder
+        return describe(totals.lengths, model, probe) if isinstance(model, Model) else []
 
     def finish(self, plan: StagePlan[EncodePart], **common: Any) -> EncodeManifest:
         info = self.encoder.info

@@ -77,6 +77,8 @@ def _require_unchanged(then: ModelInfo, now: ModelInfo) -> None:
 
 def _trial(model: Model, processor: Any) -> str | None:
     """How the saved processor's ids differ from ours for a short conversation, if they do."""
+    if model.exchange:
+        return None  # Its processor has made the prompts.
     question, answer = "What is this?", "A picture."
     ours: list[Part] = [Text(question)]
     theirs: Any = [{"type": "text", "text": question}]

@@ -1,6 +1,7 @@
 """Setting a checkpoint's own processor to what a `Model` does, as far as it has the settings."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from mmprep.chat.fixed import FixedTemplate
@@ -13,9 +14,14 @@ from mmprep.models.family import Checkpoint, Family
 from mmprep.models.model import Model
 from mmprep.models.pretrained import affixes_of
 from mmprep.models.processors import set_options
+from mmprep.models.settings import FOR_SOME
 from mmprep.settings import flag
 
 _CHAT = {"template", "system", "system_mode", "tools", "template_arg", "media_position"}
+_TOOLS = (
+    "the processor's template has no place for tools; with them, pass "
+    "chat_template=processor.tokenizer.chat_template to apply_chat_template"
+)
 
 
 def configure(model: Model, checkpoint: Checkpoint) -> list[str]:
@@ -25,11 +31,17 @@ def configure(model: Model, checkpoint: Checkpoint) -> list[str]:
     done = {*_set_sizes(model, family, processor), *family.export(model.info, settings, processor)}
     lacking = [name for name in settings.given() if name not in done]
     lacking += ["image_as_video"] * bool(settings.image_as_video)
+    lacking += [name for name in FOR_SOME if getattr(settings, name) and name not in done]
     gaps = []
+    if chat and getattr(chat.template, "for_tools", None):
+        gaps += [_TOOLS] * bool(settings.tools)
     if chat and (_CHAT | {"image_start_end"}) & settings.changed().keys():
         source = _template(model, checkpoint)
         for owner in filter(None, (checkpoint.processor, checkpoint.tokenizer)):
             owner.chat_template = source
+        if for_tools := getattr(chat.template, "for_tools", None):
+            with_tools = replace(model, chat=replace(chat, template=for_tools))
+            checkpoint.tokenizer.chat_template = _template(with_tools, checkpoint)
         if isinstance(chat.template, ChatTemplate) and chat.template.content == "parts":
             lacking += ["image_start_end"] * settings.image_start_end
         if family.video_template:

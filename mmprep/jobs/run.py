@@ -140,14 +140,15 @@ class _Run(Generic[M]):
 
     def complete(self, name: str, keep_current: bool) -> M:
         """`name` is the output as the user spelled it."""
-        seconds = None
+        seconds, remarks = None, []
         with self.claimed(keep_current) as unfinished:
             if unfinished:
                 self.execute(self.start(), self.tasks)
-                self.finish()
+                remarks = self.stage.remarks(self.finish(), probe=False)
                 seconds = time.monotonic() - self.started
         manifest = self.manifest()
         self.progress.finished(name, manifest, seconds)
+        self.progress.advise(remarks)
         if manifest.counts.rejected and seconds is not None:
             self.progress.advise(self.stage.advice(self.plan, read_rejects(self.folder.root)))
         return manifest
@@ -168,7 +169,8 @@ class _Run(Generic[M]):
         trials = []
         if len(pending) == len(self.tasks):
             if probed and (trials := self._try(_PROBED)):
-                self._judge([trial.tally for trial in trials], probe=True)
+                totals = self._judge([trial.tally for trial in trials], probe=True)
+                self.progress.advise(self.stage.remarks(totals, probe=True))
             elif growth and free is not None and free < growth.generous:
                 trials = self._try(math.ceil(self.plan.count / _SIZED_ONE_IN))
         storage.remove(self.folder.path(REJECTS))  # Without a manifest, it marks a failed run.
@@ -230,7 +232,7 @@ class _Run(Generic[M]):
             raise RunError("\n  ".join([str(error), *advice]))
         return totals
 
-    def finish(self) -> None:
+    def finish(self) -> Totals:
         parts: list[File] = []
         indexes: list[File] = []
 
@@ -266,6 +268,7 @@ class _Run(Generic[M]):
             indexes=indexes + listed,
         )
         self.folder.write(MANIFEST, [dump_manifest(manifest)])
+        return totals
 
     def manifest(self) -> M:
         manifest = read_manifest(self.folder.root, self.stage.manifest_type)

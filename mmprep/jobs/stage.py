@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Generic, Protocol, TypeVar
 from mmprep.format.manifest import File, Manifest
 from mmprep.format.rejects import Reject
 from mmprep.jobs.output import PartOutput
-from mmprep.jobs.tally import Tally
+from mmprep.jobs.tally import Tally, Totals
 from mmprep.settings import Settings
 
 
@@ -95,6 +95,10 @@ class Stage(ABC, Generic[P, M]):
 
     def advice(self, plan: StagePlan[P], rejects: Iterable[Reject]) -> list[str]:
         """What would have saved the rejects, if it takes more to tell than each one's message."""
+        return []
+
+    def remarks(self, totals: Totals, probe: bool) -> list[str]:
+        """What the user should know of the records that were kept, after a probe and at the end."""
         return []
 
     def indexes(self, parts: Sequence[File]) -> Mapping[str, bytes]:

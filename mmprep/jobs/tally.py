@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate, groupby
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from mmprep.errors import RunError
 from mmprep.format.manifest import Counts
@@ -18,11 +18,26 @@ TOLERATED = 10
 """So few rejects never fail a run, whatever their share."""
 
 
+class Lengths(Struct):
+    """Of the documents that were kept, in tokens."""
+
+    counts: dict[int, int] = {}
+    longest: int = 0
+    media: dict[str, int] = {}
+    """What each kind takes of the longest."""
+
+    def add(self, other: "Lengths") -> None:
+        self.counts = dict(Counter(self.counts) + Counter(other.counts))
+        if other.longest > self.longest:
+            self.longest, self.media = other.longest, other.media
+
+
 class Tally(Struct):
     kept: int = 0
     unselected: int = 0
     rejects: list[Reject] = []
     notes: dict[str, int] = {}
+    lengths: Lengths = field(default_factory=Lengths)
 
     def note(self, notes: Iterable[str]) -> None:
         for note in notes:
@@ -37,6 +52,7 @@ class Totals:
         self.reasons: Counter[str] = Counter()
         self.notes: Counter[str] = Counter()
         self.examples: dict[str, Reject] = {}
+        self.lengths = Lengths()
         for tally in tallies:
             self.add(tally)
 
@@ -46,6 +62,7 @@ class Totals:
         self.counts.rejected += len(tally.rejects)
         self.counts.read += tally.kept + tally.unselected + len(tally.rejects)
         self.notes.update(tally.notes)
+        self.lengths.add(tally.lengths)
         for reject in tally.rejects:
             self.reasons[reject.reason] += 1
             self.examples.setdefault(reject.reason, reject)

@@ -65,8 +65,9 @@ def _family(info: ModelInfo, config: Any) -> Iterator[str]:
 
 
 def _vocabulary(info: ModelInfo, model: nn.Module, config: Any) -> Iterator[str]:
-    # Not the weights' shapes, which ZeRO and FSDP change. The largest table is that of the tokens.
-    rows = max((getattr(module, "num_embeddings", 0) for module in model.modules()), default=0)
+    # Not the weights' shapes, which ZeRO and FSDP change. Other tables are for positions.
+    tables = {getattr(module, "num_embeddings", 0) for module in model.modules()} - {0}
+    rows = min(tables, key=lambda size: abs(size - info.vocab_size), default=0)
     if not rows:
         return
     if lacking := [token for token, number in info.added_tokens.items() if number >= rows]:

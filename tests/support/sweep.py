@@ -35,7 +35,7 @@ def records_for(kinds, folder, chats):
             for n, size in enumerate([(90, 60), (130, 333), (64, 64)])
         ],
         "video": lambda: [
-            write_video(folder / f"{n}.mp4", frames, 4, size)
+            write_video(folder / f"{n}.mp4", frames, frames // 4, size)
             for n, (frames, size) in enumerate([(16, (96, 64)), (24, (64, 112))])
         ],
         "audio": lambda: [
@@ -61,9 +61,11 @@ class Checkpoint:
 
     def __init__(self, path, model, work, **settings):
         self.path, self.model, self.work = str(path), model, work
-        self.processor = tf.AutoProcessor.from_pretrained(path)
-        self.tokenizer = getattr(self.processor, "tokenizer", self.processor)
         self.loaded = load_model(self.path, ModelSettings(**settings))
+        self.processor = (
+            tf.AutoProcessor if self.loaded.media else tf.AutoTokenizer
+        ).from_pretrained(path)
+        self.tokenizer = getattr(self.processor, "tokenizer", self.processor)
         exchange = self.loaded.exchange
         self.asks = bool(exchange and getattr(exchange, "takes_text", False))
         work.mkdir(parents=True, exist_ok=True)
@@ -102,9 +104,13 @@ class Checkpoint:
             options["videos"], metadata = map(
                 list, zip(*map(self._video, paths["video"], kept), strict=True)
             )
-            options["videos_kwargs"] = {"video_metadata": metadata}
+            options["videos_kwargs"] = {"video_metadata": metadata, "return_metadata": True}
             if metadata[0].frames_indices is not None:
                 options["videos_kwargs"]["do_sample_frames"] = False
+            if "omni" in self.info.family:  # It is told the rate of the frames that it gets.
+                options["videos_kwargs"]["fps"] = (
+                    len(kept[0]["frame_indices"]) / metadata[0].duration
+                )
         if paths["audio"]:
             extractor = (
                 getattr(self.processor, "feature_extractor", None) or self.processor.audio_processor
@@ -117,15 +123,20 @@ class Checkpoint:
         messages = messages[:-1] if prompt else messages
         if not self.info.media:
             messages = [{**m, "content": m["content"][0]["text"]} for m in messages]
-        text = self.processor.apply_chat_template(
-            messages, tokenize=False, add_generation_prompt=prompt
-        )
+        text = (
+            self.processor if self.processor.chat_template else self.tokenizer
+        ).apply_chat_template(messages, tokenize=False, add_generation_prompt=prompt)
         if not self.info.media or text.startswith(self.tokenizer.bos_token or "\0"):
             options["add_special_tokens"] = False
         return self._call([text], options)
 
     def _call(self, text, options):
+        if self.info.model_type == "cosmos3_edge":  # Its model needs them.
+            options["return_mm_token_type_ids"] = True
         outputs = dict(self.processor(text=text, return_tensors="pt", **options))
+        for key, values in outputs.items():
+            if getattr(values, "dtype", None) == torch.bfloat16:
+                outputs[key] = values.float()
         return {
             key: value for key, value in outputs.items() if key not in ("labels", "video_metadata")
         }

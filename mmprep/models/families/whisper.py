@@ -25,6 +25,9 @@ from mmprep.settings import suggest
 _LANGUAGE_FIELDS = ("language", "lang", "source_lang", "locale")
 _TASKS = {"asr": "transcribe", "ast": "translate", "s2t_translation": "translate"}
 """As NeMo's manifests name them."""
+_NEEDED = [
+    f"<|{n}|>" for n in ("startoftranscript", "en", "transcribe", "translate", "notimestamps")
+]
 _ENGLISH_ONLY = 51864
 """The vocabulary of the `.en` models, which take no language and no task."""
 
@@ -97,14 +100,19 @@ class Transcription(Exchange):
         return [language, self.tasks[task]] if self.multilingual else []
 
     def language_token(self, name: object) -> int:
-        """`de`, `German` and `de-AT` are one."""
-        spelled = str(name).strip().lower()
-        for key in (spelled, spelled.replace("_", "-").partition("-")[0]):
-            if key in self.languages:
-                return self.languages[key]
+        if (spelled := _code(name)) in self.languages:
+            return self.languages[spelled]
         raise BadSample(
             "bad_record", f"Whisper has no language {name!r}; {suggest(spelled, self.languages)}"
         )
+
+
+def _code(name: object) -> str:
+    """
+    >>> _code("de-AT"), _code("pt_BR"), _code(" German")
+    ('de', 'pt', 'german')
+    """
+    return str(name).strip().lower().replace("_", "-").partition("-")[0]
 
 
 def _media(checkpoint: Checkpoint) -> dict[str, MediaPart]:
@@ -124,6 +132,8 @@ def _exchange(checkpoint: Checkpoint, settings: ModelSettings) -> Transcription:
     from transformers.models.whisper.tokenization_whisper import LANGUAGES, TO_LANGUAGE_CODE
 
     ids, config = added_tokens(checkpoint.tokenizer), checkpoint.config
+    if lacking := [token for token in _NEEDED if token not in ids]:
+        raise SettingsError(f"--model has no Whisper tokenizer: it lacks {lacking[0]}; restore it")
     codes = {code: code for code in LANGUAGES} | TO_LANGUAGE_CODE
     exchange = Transcription(
         start=(ids["<|startoftranscript|>"],),
@@ -147,10 +157,21 @@ def _check(info: ModelInfo, config: Any) -> Iterator[Comparison]:
     yield "the number of mel bands", info.media["audio"].bands, config.num_mel_bins  # type: ignore[attr-defined]
 
 
+def _export(info: ModelInfo, settings: ModelSettings, processor: Any) -> list[str]:
+    if settings.language or settings.task:
+        language = settings.language and _code(settings.language)
+        processor.tokenizer.init_kwargs.update(
+            language=language, task=settings.task or "transcribe"
+        )
+        processor.tokenizer.set_prefix_tokens(language, settings.task or "transcribe")
+    return ["language", "task"]
+
+
 WHISPER = Family(
     "whisper",
     ("whisper",),
     _media,
+    export=_export,
     check=_check,
     batching=lambda _: Batching("encoder-decoder"),
     exchange=_exchange,

@@ -90,7 +90,7 @@ class Dialogue:
         if positions.shape != (3, len(ids)) or (positions % 1).any():
             raise Unsupported("gives what the model finds no three whole positions for")
         next_free = np.append(0, np.maximum.accumulate(positions.max(axis=0))[:-1] + 1)
-        offsets = (positions - next_free).astype(np.int64)
+        offsets: Ids = (positions - next_free).astype(np.int64)
         is_text = np.ones(len(ids), bool)
         for run in collapsed(ids, list(self.fillers.values()))[1]:
             offsets[:, run], is_text[run] = positions[:, run] - next_free[run[0]], False

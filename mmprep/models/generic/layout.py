@@ -1,13 +1,12 @@
 """Learning a `Processed` layout from what a processor gives for two items, alone and together."""
 
-import inspect
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from functools import cache
 from typing import Any
 
 import numpy as np
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
 from mmprep.format.layouts.processed import ZEROS, Argument, RunLengths, padded_cat
@@ -15,16 +14,6 @@ from mmprep.models.generic.processor import Processor, Unsupported
 from mmprep.models.generic.tensors import find_levels, run_lengths, stored
 
 Outputs = Mapping[str, Any]
-
-
-@cache
-def _source(model_class: type) -> str:
-    return inspect.getsource(inspect.getmodule(model_class) or model_class)
-
-
-def is_unread(name: str, model_class: type) -> bool:
-    """Whether the model cannot need this output, since its code never names it."""
-    return name not in _source(model_class)
 
 
 def learn_argument(
@@ -61,8 +50,6 @@ def learn_argument(
 def with_levels(
     name: str, argument: Argument, alone: Sequence[Outputs], processor: Processor, kind: str
 ) -> Argument:
-    from msgspec.structs import replace
-
     examples = [
         values for outputs in alone if name in outputs and (values := outputs[name]).numel()
     ]

@@ -22,12 +22,17 @@ from mmprep.models.generic.blocks import Dialogue, collapsed
 from mmprep.models.generic.layout import (
     Outputs,
     dummy_tensors,
-    is_unread,
     learn_argument,
     with_levels,
 )
 from mmprep.models.generic.part import ProcessedPart, decode, frames_for
-from mmprep.models.generic.processor import Decoded, Processor, Unsupported, model_class
+from mmprep.models.generic.processor import (
+    Decoded,
+    Processor,
+    Unsupported,
+    has_rope_index,
+    is_unread,
+)
 from mmprep.models.generic.tensors import run_lengths
 from mmprep.models.generic.trials import trials
 from mmprep.models.parts.base import Context
@@ -140,7 +145,7 @@ class Learner:
                 name,
             ),
         ):
-            if is_unread(name, model_class(self.config)):
+            if is_unread(name, self.config):
                 unneeded.add(name)
                 continue
             argument = learn_argument(name, alone, whole, in_rows, exact=kind != "audio")
@@ -184,7 +189,8 @@ class Learner:
         new = [t for t in added_tokens(processor.tokenizer) if t in text and t not in around]
         markers = "|".join(re.escape(t) for t in new if t != token) or "(?!)"
         found = re.search(f"((?:{markers})*){re.escape(token)}((?:{markers})*)", text)
-        return Placeholder(token, *found.groups() if found else ("", ""), keeps_markers=False)
+        before, after = found.groups() if found else ("", "")
+        return Placeholder(token, before, after, keeps_markers=False)
 
     def _chat(self, content: Sequence[Any]) -> str:
         """As the checkpoint's template writes an exchange. Empty if it cannot."""
@@ -245,7 +251,10 @@ class Learner:
             ours = first + "".join(b.prompt + after for b, after in zip(blocks, rest, strict=True))
             ids = tokenizer.encode(ours, add_special_tokens=False)
             ids = ids if bare else [*affixes.prefix, *ids, *affixes.suffix]
-            expected = collapsed(theirs["input_ids"][0].numpy(), [part.layout.token_id])[0].tolist()
+            ids, expected = (
+                collapsed(np.array(some), [part.layout.token_id])[0].tolist()
+                for some in (ids, theirs["input_ids"][0].tolist())
+            )
             if ids != expected:
                 at = first_difference(ids, expected)
                 before, after = (tokenizer.decode(some[at : at + 4]) for some in (ids, expected))
@@ -266,7 +275,7 @@ class Learner:
             frozenset([*self.unneeded, *self.derived, "labels"]),
         )
         mrope: bool | None = False
-        if self.parts and not is_unread("def get_rope_index", model_class(self.config)):
+        if self.parts and has_rope_index(self.config):
             mrope = self._follows_mrope(replace(dialogue, mrope=True)) or None
         dialogue = replace(dialogue, mrope=bool(mrope))
         return {kind: replace(p, dialogue=dialogue) for kind, p in self.parts.items()}, mrope

@@ -116,6 +116,8 @@ class ProcessedPart(MediaPart):
 
     def describe(self) -> dict[str, Any]:
         settings = {name: value for name, value in super().describe().items() if name != "kind"}
+        if self.frames and isinstance(self.frames.rule, ProcessorRule) and not self.frames.exact:
+            del settings["min_frames"], settings["max_frames"]
         theirs = self.dialogue.processor.component(self.kind).to_json_string()
         return settings | {"processor": self.dialogue.digest(theirs)}
 

@@ -4,7 +4,7 @@ import inspect
 import pickle
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -85,10 +85,12 @@ class Processor:
                 "video_metadata": [VideoMetadata(**video.metadata or {}) for video in videos],
                 "input_data_format": "channels_first",
                 "do_sample_frames": False,
+                "return_metadata": True,  # Some need it themselves, and do not ask.
             }
         if sounds := [item.values for item in every if item.kind == "audio"]:
             more["audio"] = sounds
             options["audio_kwargs"]["sampling_rate"] = self.component("audio").sampling_rate
+        more |= self._for_model
         if len(texts) > 1:
             options["text_kwargs"] = {"padding": True}
         try:
@@ -97,7 +99,11 @@ class Processor:
             raise
         except Exception as error:  # It is the checkpoint's program, and can raise anything.
             raise Unsupported(f"fails ({cause_of(error)})") from None
-        return {key: value for key, value in outputs.items() if value is not None}
+        return {k: v for k, v in outputs.items() if v is not None and k != "video_metadata"}
+
+    @cached_property
+    def _for_model(self) -> dict[str, Any]:
+        return model_options(self._loaded[1])
 
     @cached_property
     def _rope_index(self) -> Any:
@@ -139,6 +145,27 @@ def model_class(config: Any) -> Any:
         transformers.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING,
     )
     return next((mapping[type(config)] for mapping in mappings if type(config) in mapping), None)
+
+
+@cache
+def model_source(model_class: type) -> str:
+    return inspect.getsource(inspect.getmodule(model_class) or model_class)
+
+
+def is_unread(name: str, config: Any) -> bool:
+    """Whether the model cannot need this output of its processor, since its code never names it."""
+    kind = model_class(config)
+    return kind is not None and name not in model_source(kind)
+
+
+def has_rope_index(config: Any) -> bool:
+    return not is_unread("def get_rope_index", config)
+
+
+def model_options(config: Any) -> dict[str, Any]:
+    """Asks for what the model needs, since not every processor gives that by itself."""
+    needs = has_rope_index(config) and not is_unread("mm_token_type_ids", config)
+    return {"return_mm_token_type_ids": True} if needs else {}
 
 
 def cause_of(error: Exception) -> str:

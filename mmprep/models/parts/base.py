@@ -89,6 +89,11 @@ class MediaPart(ABC):
         """Holds every marker that it can write."""
         return self.placeholder.text
 
+    @property
+    def pixels_per_token(self) -> int | None:
+        """If its budgets count pixels."""
+        return None
+
     def within(self, budgets: Budgets) -> Self:
         """With those of the budgets that are given in place of its own."""
         return self

@@ -42,6 +42,10 @@ class _Patched(MediaPart):
     def _step(self) -> int:
         return self.layout.patch_size * self.layout.merge_size
 
+    @property
+    def pixels_per_token(self) -> int:
+        return self._step**2
+
     def within(self, budgets: Budgets) -> Self:
         for name in (self.bounds[1], "total_pixels"):
             if (pixels := getattr(budgets, name)) and pixels < self._step**2:

@@ -30,12 +30,12 @@ from mmprep.models.budgets import SIZES
 from mmprep.models.families import TEXT, family_named
 from mmprep.models.family import Incomparable
 from mmprep.models.generic.arguments import processor_arguments
-from mmprep.models.generic.layout import is_unread
 from mmprep.models.generic.learn import placeholder_token
 from mmprep.models.generic.processor import (
     cause_of,
     component,
-    model_class,
+    is_unread,
+    model_options,
     positions_by,
     rope_index,
 )
@@ -134,6 +134,9 @@ class ReferenceProcessor:
             name for name in ("do_sample_frames", "input_data_format", "fps") if name in given
         ]:
             options["videos_kwargs"] = {**options.get("videos_kwargs", {}), name: given.pop(name)}
+        if "videos" in given:
+            options["videos_kwargs"] |= {"return_metadata": True}
+        options |= model_options(self._config)
         texts = None if text is None else [text]
         outputs = dict(self._processor(text=texts, return_tensors="pt", **options, **given))
         heard = {"use_audio_in_video": True} if given.get("load_audio_from_video") else {}
@@ -175,8 +178,7 @@ class ReferenceProcessor:
         """Whether the model reads this output of the processor, and does worse without."""
         if key in (*_NEVER_NEEDED, *self._family.unneeded) or self._family is TEXT:
             return False
-        kind = model_class(self._config)
-        return not (kind and is_unread(key, kind))
+        return not is_unread(key, self._config)
 
     def _text(self, turns: Sequence[Turn], tools: Any, settings: Mapping[str, Any]) -> str:
         mode, arguments = settings.get("system_mode", "keep"), {}

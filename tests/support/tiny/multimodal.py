@@ -687,5 +687,9 @@ SPECS = {
             "streaming_n_left_pad_tokens": 8,
         },
     ),
-    "whisper": PLAIN,
+    "whisper": PLAIN.but(
+        tokens={"decoder_start": "<|startoftranscript|>"},
+        more_tokens=("<|en|>", "<|de|>", "<|translate|>", "<|transcribe|>", "<|notimestamps|>"),
+        config={"decoder_start_token_id": _id("<|startoftranscript|>")},
+    ),
 }
