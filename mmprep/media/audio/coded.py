@@ -100,15 +100,15 @@ def _by_time(
     frames: Iterator[av.AudioFrame], tick: float, zero: float | None
 ) -> Iterator[_NumberedFrame]:
     """Each follows the one before, unless its time says otherwise. `tick` is in seconds."""
-    at, slack = 0, _ROUNDING
-    for number, frame in enumerate(frames):
-        if frame.pts is not None and frame.sample_rate:
-            zero = frame.pts * tick if zero is None else zero
-            late = frame.pts * tick - zero - at / frame.sample_rate
-            if number and late < -_RESTART:
-                zero += late
-            elif abs(late) > slack:
-                at += round(late * frame.sample_rate)
+    at, rate, slack = 0, 0, _ROUNDING
+    for frame in frames:
+        if (pts := frame.pts) is not None and (rate := rate or frame.sample_rate):
+            zero = pts * tick if zero is None else zero
+            if abs(late := pts * tick - zero - at / rate) > slack:
+                if at and late < -_RESTART:
+                    zero += late
+                else:
+                    at += round(late * rate)
             slack = SLACK
         yield at, frame
         at += frame.samples

@@ -21,6 +21,7 @@ from mmprep.media.audio import read_audio
 from mmprep.media.image import read_image
 from mmprep.media.pages import extra_for
 from mmprep.media.source import open_source
+from mmprep.media.video.animated import is_image_file
 from mmprep.models.budgets import SIZES
 from mmprep.models.families import TEXT, family_named
 from mmprep.models.family import Incomparable
@@ -199,6 +200,9 @@ def _frames(video: Video, indices: list[int]) -> tuple[Any, Any]:
     """From a plain decode of every frame, which shares nothing with `encode`'s seeking."""
     if video.frames or video.clip or video.path.endswith(".npy") or storage.is_folder(video.path):
         raise Incomparable("the processor takes no clip, array or list of frames as a video")
+    with open_source(video) as file:
+        if is_image_file(file.read(64)):
+            raise Incomparable("the processor takes no animated image or pages as a video")
     kept, wanted, count = {}, set(indices), 0
     with open_source(video) as file, av.open(file, "r") as container:
         stream = container.streams.video[0]
