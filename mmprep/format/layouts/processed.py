@@ -127,6 +127,8 @@ class Processed(Layout, frozen=True, tag="processed"):
     dummy_tensors: dict[str, RunLengths]
     dummy_block: dict[str, RunLengths]
     """The dummy's ids, markers included, and its other per-token arrays."""
+    frames: int | None = None
+    """Set if the model takes a batch's videos as one array, so that all have so many."""
 
     def expand(self, items: Sequence[DeviceMedia], dtype: torch.dtype) -> dict[str, Any]:
         return {

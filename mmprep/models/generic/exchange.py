@@ -113,7 +113,7 @@ def learn_exchange(
     token = "" if filler == NO_PLACEHOLDER else str(tokenizer.convert_ids_to_tokens(filler))
     part = ProcessedPart(Placeholder(token), layout, kind=kind, dialogue=dialogue, frames=frames)
     learner.arrays, learner.unneeded = arrays, unneeded
-    return exchange, part
+    return exchange, part.with_fixed_frames()
 
 
 def _ends(tokenizer: Any, config: Any, encoder_decoder: bool) -> ProcessorExchange:

@@ -106,7 +106,7 @@ class Learner:
         markers = "".join(map(self._token, seen))
         part = ProcessedPart(
             placeholder, layout, kind=kind, dialogue=dialogue, frames=frames, markers=markers
-        )
+        ).with_fixed_frames()
         affixes = self._affixes(short["input_ids"][0].tolist())
         self._require_consistent(layout, arrays, affixes)
         self._prove(part, first, affixes)

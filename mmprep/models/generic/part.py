@@ -8,6 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 import torch
+from msgspec import structs
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -27,12 +28,14 @@ from mmprep.models.generic.processor import Decoded, Processor, Unsupported, cau
 from mmprep.models.generic.tensors import stored
 from mmprep.models.parts.base import Context, EncodedMedia, MediaPart
 from mmprep.models.parts.frames import Frames, timing
+from mmprep.models.parts.windows import with_channel
 from mmprep.sample import Audio, Media, Video
 
 LONGEST_SOUND = 3600
 """In seconds."""
 _SURELY_HEARD = 10
 _THUMBNAIL_SIDE = 64
+_USUAL_FRAMES, _MOST_FRAMES = 8, 768
 _FRAME_BUDGETS = ("frame_sampling", "fps", "min_frames", "max_frames")
 
 
@@ -94,25 +97,37 @@ class ProcessedPart(MediaPart):
     kind: str
     dialogue: Dialogue = field(repr=False)
     frames: Frames | None = None
+    audio_channel: str | None = None
     markers: str = field(default="", repr=False)
     """The added tokens that its prompts were seen to hold."""
     _heard: dict[int, bool] = field(default_factory=dict, repr=False, compare=False)
 
     @property
     def budgets(self) -> tuple[str, ...]:
-        return _FRAME_BUDGETS if self.frames else ()
+        return _FRAME_BUDGETS if self.frames else ("audio_channel",) * (self.kind == "audio")
 
     @property
     def example_prompt(self) -> str:
         return self.markers
 
     def within(self, budgets: Budgets) -> Self:
+        if self.kind == "audio":
+            return replace(self, audio_channel=budgets.audio_channel or self.audio_channel)
         if not (self.frames and set(budgets.given()) & set(_FRAME_BUDGETS)):
             return self
-        frames = self.frames
+        frames, most = self.frames, self.frames.rule.max_frames
         if isinstance(frames.rule, ProcessorRule) or not frames.given.given():
-            frames = Frames(FrameRule.of("uniform", max_frames=768 if budgets.fps else None))
-        return replace(self, frames=frames.within(budgets))
+            most = most if frames.exact else _MOST_FRAMES if budgets.fps else _USUAL_FRAMES
+            frames = Frames(FrameRule.of("uniform", max_frames=most), exact=frames.exact)
+        return replace(self, frames=frames.within(budgets)).with_fixed_frames()
+
+    def with_fixed_frames(self) -> Self:
+        """If all videos need as many, the layout says so, and other folders must agree."""
+        if not (self.frames and self.frames.exact):
+            return self
+        return replace(
+            self, layout=structs.replace(self.layout, frames=self.frames.rule.max_frames)
+        )
 
     def describe(self) -> dict[str, Any]:
         settings = {name: value for name, value in super().describe().items() if name != "kind"}
@@ -133,6 +148,8 @@ class ProcessedPart(MediaPart):
 
     def decode(self, media: Media, context: Context) -> tuple[Decoded, dict[str, Any]]:
         """Also gives fields of `MediaItem`."""
+        if isinstance(media, Audio):
+            media = with_channel(media, self.audio_channel, context.notes)
         return decode(media, context, self.dialogue.processor, self.frames)
 
     def encoded(

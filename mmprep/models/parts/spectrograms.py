@@ -1,8 +1,9 @@
 """A sound as one run of log-mel frames, for encoders that take any length."""
 
 from abc import abstractmethod
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import cached_property
+from typing import Self
 
 import numpy as np
 import torch
@@ -14,8 +15,10 @@ from mmprep.media import faults
 from mmprep.media.audio import read_audio
 from mmprep.media.audio.mel import MelFilters, log_mel
 from mmprep.media.source import name_of
+from mmprep.models.budgets import Budgets
 from mmprep.models.parts.base import Context, EncodedMedia, MediaPart
-from mmprep.sample import Media
+from mmprep.models.parts.windows import with_channel
+from mmprep.sample import Audio, Media
 
 Wave = NDArray[np.float32]
 
@@ -31,6 +34,14 @@ class Spectrogram(MediaPart):
     """[bands, FFT size / 2 + 1]"""
     longest: int
     """In samples. The rest is cut off, and counted."""
+    audio_channel: str | None = None
+
+    @property
+    def budgets(self) -> tuple[str, ...]:
+        return ("audio_channel",)
+
+    def within(self, budgets: Budgets) -> Self:
+        return replace(self, audio_channel=budgets.audio_channel or self.audio_channel)
 
     @abstractmethod
     def features(self, wave: Wave) -> tuple[NDArray[np.float16], int]:
@@ -41,7 +52,9 @@ class Spectrogram(MediaPart):
         return self.placeholder.text + self.prompt
 
     def encode(self, media: Media, context: Context) -> EncodedMedia:
-        name, (wave, cut) = name_of(media), read_audio(media, self.rate, self.longest)
+        assert isinstance(media, Audio)
+        heard = with_channel(media, self.audio_channel, context.notes)
+        name, (wave, cut) = name_of(media), read_audio(heard, self.rate, self.longest)
         seconds = len(wave) / self.rate
         if cut:
             context.notes.add(f"sound cut to {seconds:.0f} s")

@@ -62,7 +62,7 @@ class WindowedAudio(MediaPart):
         """Headers misstate lengths, so the sound is decoded first. Its features follow the plan."""
         assert isinstance(media, Audio)
         recipe, name = self._recipe(media), name_of(media)
-        heard = self._with_channel(media, context.notes)
+        heard = with_channel(media, self.audio_channel, context.notes)
         wave, cut = read_wave(heard, recipe)
         seconds = len(wave) / self.rate
         if cut:
@@ -82,15 +82,6 @@ class WindowedAudio(MediaPart):
         return replace(
             part.plan(len(wave), recipe, name), tensors=tensors, repeatable=heard is media
         )
-
-    def _with_channel(self, audio: Audio, notes: set[str]) -> Audio:
-        if self.audio_channel in (None, "mean") or audio.channel is not None:
-            return audio
-        channels, is_mp3 = channel_count(audio)
-        if channels == 1 or (is_mp3 and self.audio_channel == "first-unless-mp3"):
-            return audio
-        notes.add("sound of several channels, of which the first is heard; see --audio-channel")
-        return structs.replace(audio, channel=0)
 
     def _tokens(self, frames: int) -> int:
         """A strided convolution and a pooling each halve a window's frames."""
@@ -121,3 +112,14 @@ class WindowedAudio(MediaPart):
             plan=recipe,
             shapes={"mel": (self.layout.bands, sum(map(self.layout.stored_frames, valid)))},
         )
+
+
+def with_channel(audio: Audio, choice: str | None, notes: set[str]) -> Audio:
+    """As `--audio-channel` says, unless the record has chosen."""
+    if choice in (None, "mean") or audio.channel is not None:
+        return audio
+    channels, is_mp3 = channel_count(audio)
+    if channels == 1 or (is_mp3 and choice == "first-unless-mp3"):
+        return audio
+    notes.add("sound of several channels, of which the first is heard; see --audio-channel")
+    return structs.replace(audio, channel=0)
