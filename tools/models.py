@@ -5,6 +5,7 @@ the package's table, which decides whose documents are packed, and to the manual
 """
 
 import argparse
+import re
 import shutil
 import sys
 import traceback
@@ -19,7 +20,7 @@ from mmprep.errors import RunError, SettingsError
 from mmprep.models.isolation import batching_of
 from mmprep.models.tried import TRIED, TriedType, tried
 from tests.support import tiny
-from tests.support.sweep import Checkpoint
+from tests.support.sweep import Sweep
 
 ROOT = Path(__file__).parents[1]
 
@@ -31,19 +32,20 @@ def attempt(model_type: str, folder: Path, work: Path, update: bool) -> TriedTyp
             draft.rename(folder)
     except tiny.Unbuildable as why:
         return TriedType(model_type, note=f"untested: {why}")
-    for _ in range(2):
+    for _ in range(3):
         shutil.rmtree(work, ignore_errors=True)
         try:
-            checkpoint = Checkpoint(folder, tiny.load_model(folder), work)
+            sweep = Sweep(folder, tiny.load_model(folder), work)
         except (SettingsError, RunError) as why:
-            cause = str(why).replace(str(folder), model_type).removeprefix("--model ")
-            return TriedType(model_type, note=f"refused: {cause.partition('. Mend')[0]}")
-        batching = checkpoint.found_batching()
-        found = msgspec.structs.replace(checkpoint.outcome(batching), model_type=model_type)
-        if not update or batching == batching_of(checkpoint.info):
+            cause = str(why).removeprefix(f"--model {folder} ").partition(". Mend")[0]
+            cause = re.sub(r".*exactly: for \w+, |; .*|is of type .*?, which", "", cause)
+            return TriedType(model_type, note=f"refused: {cause.strip()}")
+        batching = sweep.found_batching()
+        found = msgspec.structs.replace(sweep.outcome(batching), model_type=model_type)
+        if not update or batching == batching_of(sweep.info):
             break
-        tried()[model_type] = tried()[checkpoint.info.model_type] = found
-    checkpoint.assert_right()
+        tried()[model_type] = tried()[sweep.info.model_type] = found
+    sweep.assert_right()
     return found
 
 
@@ -71,7 +73,8 @@ def main() -> None:
         else:
             rows = found.batching and (found.batching.obstacle or "packed")
             result = "passes" if found.family else found.note.partition(":")[0]
-            line = " ".join(filter(None, [found.family, ",".join(found.media), rows, found.note]))
+            note = found.note.removeprefix(f"{result}: ")
+            line = " ".join(filter(None, [found.family, ",".join(found.media), rows, note]))
             if not arguments.update and found != before.get(name):
                 result = "CHANGED"
             tried()[name] = found

@@ -41,6 +41,8 @@ class Batching(Struct, frozen=True, omit_defaults=True):
     """Whether a model with M-RoPE takes `mm_token_type_ids`."""
     longest_row: int | None = None
     """Beyond so many tokens of a row, the model goes by a token's place in that row."""
+    alone: tuple[str, ...] = ()
+    """Kinds of media whose features or positions change with others of the kind in a batch."""
 
     @property
     def encoder_decoder(self) -> bool:
@@ -49,3 +51,4 @@ class Batching(Struct, frozen=True, omit_defaults=True):
 
 
 PACKED = Batching()
+ENCODER_DECODER = Batching("encoder-decoder")

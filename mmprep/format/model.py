@@ -111,14 +111,25 @@ class ModelInfo(Struct, frozen=True):
         return [LAYOUT + tag for tag in tags] + [name for name, used in features.items() if used]
 
     @property
+    def alone(self) -> tuple[str, ...]:
+        return () if self.batching is UNSET else self.batching.alone
+
+    @property
     def has_conflicts(self) -> bool:
         """Whether `conflict` can find any."""
         layouts = self.media.values()
         shared = len({m.token_id for m in layouts}) < len({m.values_key for m in layouts})
-        return shared or any(type(m).conflict is not Layout.conflict for m in layouts)
+        return (
+            shared
+            or bool(self.alone)
+            or any(type(m).conflict is not Layout.conflict for m in layouts)
+        )
 
     def conflict(self, documents: Sequence[Sequence[MediaItem]]) -> str | None:
         """What the model cannot take in one batch, given each document's items."""
+        for kind in self.alone:
+            if sum(any(item.kind == kind for item in items) for items in documents) > 1:
+                return f"several documents with {kind}, which would change each other's features,"
         present = {item.kind: self.media[item.kind] for items in documents for item in items}
         for (kind, layout), (other, second) in combinations(present.items(), 2):
             # It would put the features of each at the placeholders of both.

@@ -49,12 +49,14 @@ def family_for(config: Any, name: str, families: list[Family]) -> Family | None:
     if why := REFUSED.get(config.model_type):
         raise SettingsError(f"--model {name} is of type {config.model_type!r}, which {why}")
     towers = any(getattr(config, key, None) for key in ("vision_config", "audio_config"))
-    is_text = config.model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and not towers
-    if (multimodal := model_class(config)) and not (
-        is_text and "pixel_values" not in multimodal.forward.__annotations__
+    multimodal = model_class(config)
+    if multimodal and (
+        towers
+        or multimodal.input_modalities not in ("text", ("text",))
+        or not multimodal.__name__.endswith("ForCausalLM")
     ):
         return None
-    if is_text:
+    if multimodal or (config.model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and not towers):
         return TEXT
     raise SettingsError(
         f"--model {name} is of type {config.model_type!r}, which transformers has as no language "

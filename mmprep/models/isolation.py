@@ -35,14 +35,14 @@ def is_recurrent(config: Any) -> bool:
 
 def batching_for(config: Any) -> Batching:
     """Many types wrap any decoder, so that one must have passed too."""
-    if is_recurrent(config):
-        return Batching("recurrent")
     batching, inner = _as_tried(config.model_type), decoder_of(config).model_type
+    if is_recurrent(config):
+        return replace(batching, obstacle="recurrent")
     if batching.obstacle:
         return batching
     known = inner in (config.model_type, tried()[config.model_type].decoder)
     if not known and _as_tried(inner).obstacle:
-        return _as_tried(inner)
+        return replace(batching, obstacle=_as_tried(inner).obstacle)
     # Llama 4 sharpens attention with a token's place, which it does not take from `position_ids`.
     tuned = getattr(decoder_of(config), "attn_temperature_tuning", False)
     return replace(batching, longest_row=decoder_of(config).floor_scale - 1 if tuned else None)

@@ -35,8 +35,11 @@ def listing(text: bool) -> Iterator[tuple[str, ...]]:
 
 
 def _batch(batching: Batching | None) -> str:
-    if not batching or batching.obstacle:
-        return f"padded: {batching.obstacle if batching else 'untried'}"
+    if not batching:
+        return "padded: untried"
+    alone = "".join(f"; one sample with {kind}" for kind in batching.alone)
+    if batching.obstacle:
+        return f"padded: {batching.obstacle}{alone}"
     limit = f" up to {batching.longest_row} tokens" if batching.longest_row else ""
     unsplit = ", no split" * bool(limit or not batching.causal)
-    return f"packed{' with masks' * bool(batching.masks)}{limit}{unsplit}"
+    return f"packed{' with masks' * bool(batching.masks)}{limit}{unsplit}{alone}"

@@ -156,7 +156,8 @@ def _batching(family: Family, config: Any) -> Batching:
     """A composed model's trainer, or a family of another package, answers for what is untried."""
     if config is None:
         return PACKED
-    batching = family.batching(config) or batching_for(config)
+    found = batching_for(config)
+    batching = msgspec.structs.replace(family.batching(config) or found, alone=found.alone)
     ours = family.name in {built_in.name for built_in in (*FAMILIES, TEXT, GENERIC)}
     return batching if ours or family.batching(config) or known_obstacle(config) else PACKED
 

@@ -32,8 +32,8 @@ def write_pack(
 ) -> None:
     if model.has_conflicts and (conflict := model.conflict([sample.media for sample in samples])):
         raise RunError(
-            f"{model.name} cannot take {conflict} in one batch; pack them into folders of their "
-            "own, or add --layout rows and give the collator one pack at a time"
+            f"{model.name} cannot take {conflict} in one batch; add --layout rows, or pack "
+            "them into folders of their own"
         )
     tokens = token_members(_token_arrays(samples, settings, model))
     media, copies = _media(samples)

@@ -98,5 +98,7 @@ def _comparisons(info: ModelInfo, config: Any) -> Iterator[Comparison]:
     # A composed model may run a tower at any size, and pool its features in any way.
     if info.model_type and config is not None:
         ours = (family for family in FAMILIES if info.model_type in family.model_types)
-        checks = (family.check for family in (family_named(info.family), *ours) if family.check)
+        # One of ours may have lent its parts to a type with another config.
+        named = [family for family in [family_named(info.family)] if family not in FAMILIES]
+        checks = (family.check for family in (*named, *ours) if family.check)
         yield from next(checks, tile_comparisons)(info, config)

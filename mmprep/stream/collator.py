@@ -256,6 +256,8 @@ class Collator:
 
     def _require_one_batch(self, packs: Sequence[Pack]) -> None:
         """`pack` has made sure of this within each."""
+        if self.model.alone and self.trainer == "padded":
+            return  # The user has asked for a batch as the model's own processor pads it.
         documents = [
             [item for item in pack.record.meta.media if item.block[0] == number]
             for pack in (packs if packs[1:] and self.model.has_conflicts else ())
@@ -265,6 +267,8 @@ class Collator:
             raise SettingsError(
                 f"{self.model.name} cannot take {conflict} in one batch; "
                 "give the collator one pack at a time"
+                + ', or trainer="padded" to accept that'
+                * bool(self.model.alone)
             )
 
     def _require_divisible(self, row: Row) -> None:

@@ -74,6 +74,8 @@ class Argument(Struct, frozen=True, omit_defaults=True):
     """Whether a batch has each row's items apart, along a first axis."""
     levels: Levels | None = None
     """If set, an item stores uint8 places in these tables, unless it has other values."""
+    as_list: bool = False
+    """Whether the model takes it as a Python list."""
 
     def restored(self, item: DeviceMedia, name: str, dtype: torch.dtype) -> Tensor:
         import torch
@@ -131,14 +133,17 @@ class Processed(Layout, frozen=True, tag="processed"):
     """Set if the model takes a batch's videos as one array, so that all have so many."""
 
     def expand(self, items: Sequence[DeviceMedia], dtype: torch.dtype) -> dict[str, Any]:
-        return {
-            name: self.joined(name, pieces)
-            for name, argument in self.arguments.items()
+        result = {}
+        for name, argument in self.arguments.items():
             # Some come only with certain items, such as the crops of a large image.
-            if (pieces := [argument.restored(i, name, dtype) for i in items if name in i.tensors])
-        }
+            if pieces := [argument.restored(i, name, dtype) for i in items if name in i.tensors]:
+                values = self.joined(name, pieces)
+                result[name] = values.tolist() if argument.as_list else values
+        return result
 
     def joined(self, key: str, pieces: list[Any]) -> Any:
+        if isinstance(pieces[0], list):
+            return [entry for piece in pieces for entry in piece]
         return padded_cat(pieces, self.arguments[key].axis, self.arguments[key].fill)
 
     def expand_rows(self, rows: MediaRows, width: int, dtype: torch.dtype) -> dict[str, Any] | None:

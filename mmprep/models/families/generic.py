@@ -13,7 +13,7 @@ import torch
 from numpy.typing import NDArray
 
 from mmprep.errors import BadSample, SettingsError
-from mmprep.format.batching import Batching
+from mmprep.format.batching import ENCODER_DECODER, Batching
 from mmprep.format.layouts import CrossAttended, DeviceMedia, Processed
 from mmprep.format.meta import MediaItem
 from mmprep.format.model import ModelInfo
@@ -95,7 +95,7 @@ def generic_family(checkpoint: Checkpoint, settings: ModelSettings, name: str) -
     parts, mrope = (learner.parts, False) if exchange else learner.finished()
     batching = particulars.batching
     if encoder_decoder or mrope is None:
-        batching = Batching("encoder-decoder" if encoder_decoder else "positions")
+        batching = ENCODER_DECODER if encoder_decoder else Batching("positions")
     arrays = [
         msgspec.structs.replace(array, padding=particulars.answer.get(array.name, array.padding))
         for array in learner.arrays.values()
@@ -166,7 +166,7 @@ def _agree(fast: MediaPart, generic: MediaPart, kind: str) -> bool:
         values = part.layout.expand([DeviceMedia(item, tensors)], torch.float32)
         return [prompt, encoded.runs, positions], values
 
-    for media in trials(kind)[:2]:
+    for media in trials(kind)[: 1 if kind == "video" else 2]:  # Each keeps all of its frames.
         (tokens, ours), (expected, theirs) = made(fast, media), made(generic, media)
         if tokens != expected or ours.keys() != theirs.keys():
             return False

@@ -8,7 +8,7 @@ import msgspec
 
 from mmprep.chat.segments import Placeholder
 from mmprep.errors import BadSample, SettingsError
-from mmprep.format.batching import Batching
+from mmprep.format.batching import ENCODER_DECODER
 from mmprep.format.layouts.base import NO_PLACEHOLDER, Comparison
 from mmprep.format.model import ModelInfo
 from mmprep.media.source import name_of
@@ -173,7 +173,7 @@ WHISPER = Family(
     _media,
     export=_export,
     check=_check,
-    batching=lambda _: Batching("encoder-decoder"),
+    batching=lambda _: ENCODER_DECODER,
     exchange=_exchange,
     settings=("language", "task"),
 )

@@ -1,10 +1,12 @@
 """What a processor writes in place of each placeholder: its text, token types and positions."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from mmprep.chat.segments import Placeholder
@@ -29,12 +31,16 @@ class Dialogue:
 
     processor: Processor
     placeholders: Mapping[str, Placeholder] = field(default_factory=dict)
-    """By kind. One that is lacking is not written into the text."""
+    """By kind. There are none for a model that holds no chat."""
     fillers: Mapping[str, int] = field(default_factory=dict)
     arrays: tuple[str, ...] = ()
     """Its outputs that have an entry for each token."""
     unneeded: frozenset[str] = frozenset()
     mrope: bool = False
+    masks: Mapping[str, tuple[str, int]] = field(default_factory=dict)
+    """Those that it leaves out where they would be all ones, with what `length_source` finds."""
+    question: str = ""
+    """What stands in for a record's, for a model that holds no chat. Empty if it takes none."""
 
     def digest(self, settings: str) -> str:
         return digest([settings, self.processor.arguments])
@@ -45,11 +51,33 @@ class Dialogue:
 
     def media_of(self, outputs: Mapping[str, Any]) -> dict[str, Any]:
         of_text = {"input_ids", "attention_mask", *self.arrays} if "input_ids" in outputs else set()
-        return {k: v for k, v in outputs.items() if k not in of_text and k not in self.unneeded}
+        media = {k: v for k, v in outputs.items() if k not in of_text and k not in self.unneeded}
+        for name, (source, axis) in self.masks.items():
+            if source in media and name not in media:
+                shape = len(media[source]), media[source].shape[axis]
+                media[name] = torch.ones(shape, dtype=torch.bool)
+        return media
 
-    def tensors(self, item: Decoded) -> dict[str, Any]:
-        placeholder = self.placeholders.get(item.kind)
-        return self.media_of(self.processor([placeholder.text if placeholder else ""], [[item]]))
+    def written(self, item: Decoded) -> str:
+        return self.marked([item]) if self.placeholders else self.question
+
+    def in_rows(self, *items: Decoded) -> dict[str, Any]:
+        """With a text for each."""
+        texts = [self.written(item) for item in items] if self.placeholders or self.question else []
+        rows = [[item] for item in items]
+        try:
+            return self.media_of(self.processor(texts, rows))
+        except Unsupported:  # Some pad waveforms only if they are told to.
+            if items[0].kind != "audio" or texts:
+                raise
+            return self.media_of(self.processor(texts, rows, padding=True))
+
+    def beside(self, *items: Decoded) -> dict[str, Any]:
+        """In one text, unless it takes only one item there."""
+        if self.placeholders:
+            with suppress(Unsupported):
+                return self.media_of(self.processor([self.marked(items)], [items]))
+        return self.in_rows(*items)
 
     def blocks(
         self, items: Sequence[Decoded], before: str = ""

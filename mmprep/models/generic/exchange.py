@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -16,7 +15,7 @@ from mmprep.format.layouts.processed import Processed, ProcessedSound
 from mmprep.media.source import name_of
 from mmprep.models.exchange import Exchange, Question
 from mmprep.models.generic.blocks import Block, Dialogue
-from mmprep.models.generic.layout import Outputs, dummy_tensors
+from mmprep.models.generic.layout import Outputs, dummy_tensors, unpadded, values_key
 from mmprep.models.generic.learn import Learner, placeholder_token
 from mmprep.models.generic.part import ProcessedPart, frames_for, refused
 from mmprep.models.generic.processor import Decoded, Processor, Unsupported
@@ -90,7 +89,8 @@ def learn_exchange(
             n for n, i in enumerate(ids) if i != long["input_ids"][0, n] or n + 1 == len(ids)
         )
         arrays = learner.token_arrays(long, short, text_at)
-    dialogue = Dialogue(processor, arrays=tuple(arrays), unneeded=frozenset(["labels"]))
+    question = (exchange.written + "a") * exchange.takes_text
+    dialogue = Dialogue(processor, {}, {}, tuple(arrays), frozenset(["labels"]), question=question)
     for name, values in dialogue.media_of(short).items():
         if (
             ids
@@ -102,16 +102,24 @@ def learn_exchange(
                 f"gives {name} for each token, which mmprep cannot extend to an answer"
             )
 
-    in_rows = cache(lambda: exchange.outputs(processor, "a", [first, second]))
-    alone = [dialogue.media_of(o) for o in (short, exchange.outputs(processor, "a", [second]))]
-    arguments, unneeded = learner.arguments(kind, alone, in_rows(), in_rows)
+    other, both = dialogue.in_rows(second), dialogue.in_rows(first, second)
+    dialogue = learner.with_masks(dialogue, [short, other], both)
+    alone = [dialogue.media_of(short), dialogue.media_of(other)]
+    arguments, unneeded = learner.arguments(kind, alone, both, lambda: both)
     dialogue = replace(dialogue, unneeded=dialogue.unneeded | unneeded)
-    dummy = dialogue.media_of(exchange.outputs(processor.changed(arguments={}), "a", [least]))
-    layout = (ProcessedSound if kind == "audio" else Processed)(
-        filler, next(iter(arguments)), arguments, dummy_tensors(dummy, arguments), {}
-    )
+    plain = replace(dialogue, processor=processor.changed(arguments={}))
+    dummy = dummy_tensors(plain.in_rows(least), arguments)
+    layout_type = ProcessedSound if kind == "audio" else Processed
+    layout = layout_type(filler, values_key(dummy), arguments, dummy, {})
+    # Those that follow the question, such as a Q-Former's ids, are padded as any text is.
+    shapes = unpadded(alone, arguments)
+    shapes = {
+        n: shape for n, shape in shapes.items() if n not in short or short[n].shape == long[n].shape
+    }
     token = "" if filler == NO_PLACEHOLDER else str(tokenizer.convert_ids_to_tokens(filler))
-    part = ProcessedPart(Placeholder(token), layout, kind=kind, dialogue=dialogue, frames=frames)
+    part = ProcessedPart(
+        Placeholder(token), layout, kind=kind, dialogue=dialogue, frames=frames, unpadded=shapes
+    )
     learner.arrays, learner.unneeded = arrays, unneeded
     return exchange, part.with_fixed_frames()
 

@@ -1,7 +1,7 @@
 """Learning a `Processed` layout from what a processor gives for two items, alone and together."""
 
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+import math
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,16 +16,10 @@ from mmprep.models.generic.tensors import find_levels, run_lengths, stored
 Outputs = Mapping[str, Any]
 
 
-def learn_argument(
-    name: str,
-    alone: Sequence[Outputs],
-    together: Outputs,
-    in_rows: Callable[[], Outputs],
-    exact: bool,
-) -> Argument:
-    """`together` is for one text with both items, and `in_rows` for a text with each.
+def learn_argument(name: str, alone: Sequence[Outputs], together: Outputs, exact: bool) -> Argument:
+    """From the outputs for each of two items, and for both.
 
-    Unless `exact`, floats may change beside another item, as the last frames of a sound do.
+    Unless `exact`, features and masks may change beside another item, as a sound's last frame does.
     """
     pieces, whole = [outputs[name] for outputs in alone if name in outputs], together.get(name)
     if not all(isinstance(values, Tensor) and values.ndim for values in (*pieces, whole)):
@@ -36,15 +30,40 @@ def learn_argument(
         real = padded_cat([torch.ones_like(p, dtype=torch.bool) for p in pieces], axis, 0)
         if real.shape != whole.shape:
             continue
-        padding = whole[~real]
+        # A sound's features are padded by their own values, and its mask may keep a frame more.
+        loose, padding = not exact and whole.ndim > 1, whole[~real]
+        padding = padding[: 0 if whole.is_floating_point() else None][-1:] if loose else padding
         fill = float(padding[0]) if len(padding) and (padding == padding[0]).all() else 0
-        loose = whole.is_floating_point() and not exact and whole.ndim > 1
         if loose or torch.equal(padded_cat(pieces, axis, fill), whole):
-            by_row = False
-            with suppress(Unsupported):
-                by_row = axis > 0 and len(whole) == 1 and len(in_rows()[name]) == 2
-            return Argument(dtype, axis, fill, by_row)
+            return Argument(dtype, axis, fill)
     raise Unsupported(f"joins the {name} of two items by a rule that mmprep cannot follow")
+
+
+def length_source(name: str, alone: Sequence[Outputs], together: Outputs) -> tuple[str, int]:
+    """For a mask that comes only with padding: the output, and its axis, that it is the mask of."""
+    mask = together[name]
+    if isinstance(mask, Tensor) and mask.ndim == 2:
+        for key, values in alone[0].items():
+            for axis in range(getattr(values, "ndim", 0)):
+                if [outputs[key].shape[axis] for outputs in alone] == mask.sum(1).tolist():
+                    return key, axis
+    raise Unsupported(f"gives {name} for two items, and not for one")
+
+
+def off_axis(outputs: Outputs, arguments: Mapping[str, Argument]) -> dict[str, tuple[int, ...]]:
+    """The sizes that padding would have to make alike."""
+    return {
+        name: tuple(size for axis, size in enumerate(values.shape) if axis != arguments[name].axis)
+        for name, values in outputs.items()
+    }
+
+
+def unpadded(
+    alone: Sequence[Outputs], arguments: Mapping[str, Argument]
+) -> dict[str, tuple[int, ...]]:
+    """Those sizes, where the items agree, so that nothing was learnt about padding."""
+    first, second = (off_axis({n: o[n] for n in arguments if n in o}, arguments) for o in alone)
+    return {n: shape for n, shape in (first | second).items() if first.get(n, shape) == shape}
 
 
 def with_levels(
@@ -71,3 +90,9 @@ def dummy_tensors(outputs: Outputs, arguments: Mapping[str, Argument]) -> dict[s
                 array = np.full_like(array, 0.5)
             tensors[member] = run_lengths(array)
     return tensors
+
+
+def values_key(dummy: Mapping[str, RunLengths]) -> str:
+    """The largest tensor that even the least item has, other than a mask."""
+    names = (name for name in dummy if not name.endswith(ZEROS))
+    return max(names, key=lambda name: ("mask" not in name, math.prod(dummy[name].shape)))

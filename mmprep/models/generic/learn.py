@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from msgspec import structs
 from torch import Tensor
 
 from mmprep.chat.segments import Placeholder
@@ -23,6 +24,9 @@ from mmprep.models.generic.layout import (
     Outputs,
     dummy_tensors,
     learn_argument,
+    length_source,
+    unpadded,
+    values_key,
     with_levels,
 )
 from mmprep.models.generic.part import ProcessedPart, decode, frames_for
@@ -79,39 +83,51 @@ class Learner:
             if isinstance(values, Tensor) and not torch.equal(values, long[name]):
                 raise Unsupported(f"gives {name} that depend on the text, or on chance")
 
-        def in_rows() -> Outputs:
-            return self.processor([text, text], [[first], [second]])
-
-        def in_one() -> Outputs:
-            return self.processor([dialogue.marked([first, second])], [[first, second]])
-
         frames = frames_for(self.processor) if kind == "video" else None
         try:
-            whole = _either(in_one, in_rows)
+            whole = dialogue.beside(first, second)
         except Unsupported:
             if not frames:
                 raise
             # It stacks a batch's videos, so all need as many frames.
             frames, second = _fixed(frames, self.processor), _like(second, first)
-            whole = _either(in_one, in_rows)
-        alone = [dialogue.media_of(short), dialogue.tensors(second)]
-        arguments, unneeded = self.arguments(kind, alone, whole, cache(in_rows))
+            whole = dialogue.beside(first, second)
+        larger = self.processor([dialogue.marked([second])], [[second]])
+        if (larger["input_ids"] == dialogue.fillers[kind]).sum() < 2 and not self.derived:
+            raise Unsupported("leaves it to the text how many placeholders an item has")
+        dialogue = self.with_masks(dialogue, [short, larger], whole)
+        alone = [dialogue.media_of(short), dialogue.media_of(larger)]
+        arguments, unneeded = self.arguments(
+            kind, alone, whole, lambda: dialogue.in_rows(first, second)
+        )
         dialogue = replace(dialogue, unneeded=dialogue.unneeded | unneeded)
         if frames and frames.exact:
             least = _like(least, first, frames.rule.max_frames)
         layout = self._layout(kind, dialogue, arguments, [least, first])
         placeholder = replace(dialogue.placeholders[kind], holds=(self._token(layout.token_id),))
         added = set(added_tokens(self.processor.wrapped.tokenizer).values()) - {self.processor.mark}
-        seen = sorted(added.intersection(whole["input_ids"].flatten().tolist()))
+        seen = sorted(added.intersection(larger["input_ids"].flatten().tolist()))
         markers = "".join(map(self._token, seen))
         part = ProcessedPart(
-            placeholder, layout, kind=kind, dialogue=dialogue, frames=frames, markers=markers
+            placeholder,
+            layout,
+            kind=kind,
+            dialogue=dialogue,
+            frames=frames,
+            markers=markers,
+            unpadded=unpadded(alone, arguments),
         ).with_fixed_frames()
-        affixes = self._affixes(short["input_ids"][0].tolist())
+        affixes = self._affixes(short, text, first)
         self._require_consistent(layout, arrays, affixes)
         self._prove(part, first, affixes)
         self.parts[kind], self.arrays, self.affixes = part, arrays, affixes
         self.unneeded |= unneeded
+
+    def with_masks(self, dialogue: Dialogue, alone: Sequence[Outputs], whole: Outputs) -> Dialogue:
+        media = [dialogue.media_of(outputs) for outputs in alone]
+        new = [name for name in whole if not any(name in outputs for outputs in media)]
+        masks = {n: length_source(n, media, whole) for n in new if not is_unread(n, self.config)}
+        return replace(dialogue, masks=masks)
 
     def token_arrays(self, short: Outputs, long: Outputs, text_at: int) -> dict[str, TokenArray]:
         """The outputs that grow with the text. Each is padded with its value at a token of that."""
@@ -129,26 +145,19 @@ class Learner:
     def arguments(
         self, kind: str, alone: Sequence[Outputs], whole: Outputs, in_rows: Callable[[], Outputs]
     ) -> tuple[dict[str, Argument], set[str]]:
-        """Those that the model takes, with the largest first; and the outputs that it does not."""
-        arguments, unneeded = {}, set()
-        sizes = {
-            name: np.prod(getattr(values, "shape", 0))
-            for outputs in reversed(alone)
-            for name, values in outputs.items()
-        }
-        for name in sorted(
-            sizes,
-            key=lambda name: (
-                "mask" in name,
-                not alone[0].get(name) is not None,
-                -sizes[name],
-                name,
-            ),
-        ):
+        """Those that the model takes, and the outputs that it does not."""
+        arguments, unneeded, in_rows = {}, set(), cache(in_rows)
+        for name in sorted({name for outputs in alone for name in outputs}):
             if is_unread(name, self.config):
                 unneeded.add(name)
                 continue
-            argument = learn_argument(name, alone, whole, in_rows, exact=kind != "audio")
+            argument = learn_argument(name, alone, whole, exact=kind != "audio")
+            by_row = False
+            with suppress(Unsupported):
+                by_row = argument.axis > 0 and (len(whole[name]), len(in_rows()[name])) == (1, 2)
+            argument = structs.replace(
+                argument, by_row=by_row, as_list=name in self.processor.listed
+            )
             arguments[name] = with_levels(name, argument, alone, self.processor, kind)
         if not arguments:
             raise Unsupported(f"gives the model nothing of the {kind}")
@@ -175,7 +184,7 @@ class Learner:
         }
         layout_type = ProcessedSound if kind == "audio" else self.layout_type
         dummy = dummy_tensors(tensors, arguments)
-        return layout_type(dialogue.fillers[kind], next(iter(arguments)), arguments, dummy, block)
+        return layout_type(dialogue.fillers[kind], values_key(dummy), arguments, dummy, block)
 
     def _token(self, number: int) -> str:
         return str(self.processor.wrapped.tokenizer.convert_ids_to_tokens(number))
@@ -214,10 +223,22 @@ class Learner:
                 return number
         raise Unsupported(f"writes no placeholder for the {kind}")
 
-    def _affixes(self, ids: list[int]) -> Affixes:
-        marks = [place for place, number in enumerate(ids) if number == self.processor.mark]
+    def _affixes(self, outputs: Outputs, text: str, item: Decoded) -> Affixes:
+        """`outputs` are those for this marked text."""
+
+        def around(outputs: Outputs) -> tuple[tuple[int, ...], tuple[int, ...]]:
+            ids = outputs["input_ids"][0].tolist()
+            marks = [place for place, number in enumerate(ids) if number == self.processor.mark]
+            return tuple(ids[: marks[0]]), tuple(ids[marks[-1] + 1 :])
+
         bos = self.processor.wrapped.tokenizer.bos_token
-        return Affixes(tuple(ids[: marks[0]]), tuple(ids[marks[-1] + 1 :]), bos)
+        if bos and self._chat(["a"]).startswith(bos):
+            prefix, suffix = around(
+                self.processor([bos + text], [[item]], add_special_tokens=False)
+            )
+            if prefix[1:] or suffix:  # It adds these although it is told not to.
+                return Affixes(prefix[:-1], suffix)
+        return Affixes(*around(outputs), bos)
 
     def _require_consistent(
         self, layout: Processed, arrays: Mapping[str, TokenArray], affixes: Affixes
@@ -234,10 +255,12 @@ class Learner:
         """A processor may rewrite text that is no placeholder. Then its ids would not be ours."""
         written, tokenizer = part.placeholder.text, self.processor.wrapped.tokenizer
         chat = self._chat(["Is", {"type": part.kind}, "\nthis it?"])
-        texts = [chat] * (chat.count(written) == 1) + [f"Are{written}{written}these. {written} b"]
+        start = tokenizer.bos_token if chat.startswith(tokenizer.bos_token or "\0") else ""
+        texts = [chat] * (chat.count(written) == 1)
+        texts += [f"{start}Is{written}it?", f"{start}Are{written}{written}these. {written} b"]
         for text in texts:
             items = [item] * text.count(written)
-            bare = bool(affixes.bos and text.startswith(affixes.bos))
+            bare = text.startswith(tokenizer.bos_token or "\0")
             try:
                 blocks, _ = part.dialogue.blocks(items)
                 theirs = self.processor(
@@ -250,7 +273,7 @@ class Learner:
             first, *rest = text.split(written)
             ours = first + "".join(b.prompt + after for b, after in zip(blocks, rest, strict=True))
             ids = tokenizer.encode(ours, add_special_tokens=False)
-            ids = ids if bare else [*affixes.prefix, *ids, *affixes.suffix]
+            ids = ids if bare and affixes.bos else [*affixes.prefix, *ids, *affixes.suffix]
             ids, expected = (
                 collapsed(np.array(some), [part.layout.token_id])[0].tolist()
                 for some in (ids, theirs["input_ids"][0].tolist())
@@ -273,6 +296,7 @@ class Learner:
             {kind: part.layout.token_id for kind, part in self.parts.items()},
             tuple(self.arrays),
             frozenset([*self.unneeded, *self.derived, "labels"]),
+            masks={n: m for part in self.parts.values() for n, m in part.dialogue.masks.items()},
         )
         mrope: bool | None = False
         if self.parts and has_rope_index(self.config):
@@ -296,15 +320,9 @@ class Learner:
 
 
 def placeholder_token(processor: Any, kind: str) -> str:
-    owners = processor, processor.tokenizer
-    return str(next(filter(None, (getattr(o, f"{kind}_token", None) for o in owners)), ""))
-
-
-def _either(first: Callable[[], Outputs], second: Callable[[], Outputs]) -> Outputs:
-    try:
-        return first()
-    except Unsupported:
-        return second()
+    names = f"{kind}_placeholder_token", f"{kind}_token"
+    found = (getattr(o, name, None) for o in (processor, processor.tokenizer) for name in names)
+    return str(next(filter(None, found), ""))
 
 
 def _fixed(frames: Frames, processor: Processor) -> Frames:

@@ -3,6 +3,7 @@
 import math
 import random
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any, Self
 
@@ -24,8 +25,10 @@ from mmprep.media.video.sampling import FrameRule
 from mmprep.media.video.timeline import Timeline
 from mmprep.models.budgets import Budgets
 from mmprep.models.generic.blocks import Block, Dialogue
+from mmprep.models.generic.layout import learn_argument, off_axis
 from mmprep.models.generic.processor import Decoded, Processor, Unsupported, cause_of
 from mmprep.models.generic.tensors import stored
+from mmprep.models.generic.trials import trials
 from mmprep.models.parts.base import Context, EncodedMedia, MediaPart
 from mmprep.models.parts.frames import Frames, timing
 from mmprep.models.parts.windows import with_channel
@@ -100,6 +103,9 @@ class ProcessedPart(MediaPart):
     audio_channel: str | None = None
     markers: str = field(default="", repr=False)
     """The added tokens that its prompts were seen to hold."""
+    unpadded: Mapping[str, tuple[int, ...]] = field(default_factory=dict, repr=False)
+    """The shapes, without their `axis`, of the tensors that no trial item had to be padded for."""
+    _joining: dict[object, bool] = field(default_factory=dict, repr=False, compare=False)
     _heard: dict[int, bool] = field(default_factory=dict, repr=False, compare=False)
 
     @property
@@ -160,6 +166,7 @@ class ProcessedPart(MediaPart):
             if name not in self.layout.arguments or not isinstance(values, Tensor):
                 raise Unsupported(f"gives {name} unlike for any trial item")
             tensors |= stored(name, values, self.layout.arguments[name])
+        self._require_joinable(decoded, outputs)
         types = {name: (values.dtype.name, values.shape) for name, values in tensors.items()}
         if self.kind != "audio" and not any(self.layout.planes(types)):
             pixels = decoded.values
@@ -171,6 +178,23 @@ class ProcessedPart(MediaPart):
             outputs=outputs,
         )
 
+    def _require_joinable(self, decoded: Decoded, outputs: Mapping[str, Tensor]) -> None:
+        """The first item of a new shape shows whether the processor pads as the collator will."""
+        shapes = off_axis(outputs, self.layout.arguments)
+        new = tuple((n, s) for n, s in shapes.items() if self.unpadded.get(n, s) != s)
+        if new and new not in self._joining:
+            trial = self.decode(trials(self.kind)[0], Context())[0]
+            alone, self._joining[new] = [self.dialogue.in_rows(trial), outputs], False
+            with suppress(Unsupported):
+                whole = self.dialogue.beside(trial, decoded)
+                found = (learn_argument(n, alone, whole, self.kind != "audio") for n, _ in new)
+                known = (self.layout.arguments[name] for name, _ in new)
+                self._joining[new] = all(
+                    (a.axis, a.fill) == (b.axis, b.fill) for a, b in zip(found, known, strict=True)
+                )
+        if new and not self._joining[new]:
+            raise Unsupported(f"gives {new[0][0]} of a shape that it cannot batch with others")
+
     def is_cut(self, decoded: Decoded) -> bool:
         """Whether the processor ignores the end of a sound that is so long."""
         if self.kind != "audio":
@@ -181,7 +205,7 @@ class ProcessedPart(MediaPart):
         if seconds > _SURELY_HEARD and not known:
             noise = np.random.default_rng(0).uniform(-0.5, 0.5, seconds * rate).astype(np.float32)
             ending = np.concatenate([noise[: -rate // 2], noise[-rate // 2 :] / 2])
-            one, other = (self.dialogue.tensors(Decoded("audio", w)) for w in (noise, ending))
+            one, other = (self.dialogue.in_rows(Decoded("audio", w)) for w in (noise, ending))
             known = [not all(torch.equal(values, other[name]) for name, values in one.items())]
             self._heard[seconds] = known[0]
         return seconds > _SURELY_HEARD and not known[0]

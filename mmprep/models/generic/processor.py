@@ -3,6 +3,7 @@
 import inspect
 import pickle
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from functools import cache, cached_property
 from typing import Any, NamedTuple
@@ -46,6 +47,11 @@ class Processor:
         processor, config = pickle.loads(self.pickled)
         processor.tokenizer.add_tokens([MARK], special_tokens=True)
         return processor, config
+
+    @cached_property
+    def listed(self) -> set[str]:
+        """The outputs that it has given as lists."""
+        return set()
 
     def changed(self, **changes: Any) -> "Processor":
         other = Processor(**self.__getstate__() | changes)  # type: ignore[arg-type]
@@ -99,7 +105,12 @@ class Processor:
             raise
         except Exception as error:  # It is the checkpoint's program, and can raise anything.
             raise Unsupported(f"fails ({cause_of(error)})") from None
-        return {k: v for k, v in outputs.items() if v is not None and k != "video_metadata"}
+        given = {k: v for k, v in outputs.items() if v is not None and k != "video_metadata"}
+        for name in [name for name, values in given.items() if isinstance(values, list)]:
+            self.listed.add(name)
+            with suppress(TypeError, ValueError, RuntimeError):  # It may be ragged, or hold text.
+                given[name] = torch.tensor(given[name])
+        return given
 
     @cached_property
     def _for_model(self) -> dict[str, Any]:

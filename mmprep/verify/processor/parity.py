@@ -247,12 +247,12 @@ def _media_differences(
         tensors = encoder.tensors(items, torch.device("cpu"), torch.float32, alone) if items else {}
         given |= tensors.keys()
         for key, ours in tensors.items():
-            if not isinstance(ours, Tensor) or (key == "cross_attention_mask" and not drawn):
-                continue
+            if not drawn and getattr(ours, "shape", ())[1:2] == (alone[0],) and "mask" in key:
+                continue  # It follows the text.
             if key in expected:
-                theirs = torch.as_tensor(expected[key])
+                ours, theirs = torch.as_tensor(ours), torch.as_tensor(expected[key])
                 yield from _difference(key, ours, theirs, encoder.layout.tolerance)
-            else:
+            elif not ("mask" in key and ours.all()):  # Some give one only with padding.
                 yield f"the processor gives no {key}"
     for key in sorted(expected.keys() - given):
         if reference.is_needed(key):

@@ -59,7 +59,7 @@ SIZES = {
         decoder_attention_heads encoder_num_attention_heads decoder_num_attention_heads
         encoder_num_key_value_heads decoder_num_key_value_heads conf_num_attention_heads
         swa_num_attention_heads num_sliding_attention_heads resampler_n_heads linear_num_heads
-        linear_num_value_heads index_n_heads indexer_n_heads""",
+        linear_num_value_heads""",
     ),
     **_each(2, "num_key_value_heads swa_num_key_value_heads linear_num_key_heads"),
     **_each(
@@ -86,8 +86,10 @@ SIZES = {
     **_each(
         WINDOW, "sliding_window sliding_window_size attention_chunk_size attention_window_size"
     ),
-    **_each(16, "index_topk indexer_budget chunk_size floor_scale log_scaling_n_floor rel_extent"),
+    **_each(16, "index_topk indexer_budget chunk_size log_scaling_n_floor rel_extent"),
     "index_head_dim": 32,
+    # With few heads, many scores are 0, and which of those are chosen depends on a row's length.
+    **_each(32, "index_n_heads indexer_n_heads"),
     "position_embedding_size": 1024,
     "num_kv_shared_layers": 0,
     "num_nextn_predict_layers": 0,

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from transformers.image_utils import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
+from transformers.models.smolvlm.processing_smolvlm import DEFAULT_CHAT_TEMPLATE
 
 from tests.support.tiny import text
 from tests.support.tiny.configs import EXPERTS, HEADS, WIDTH, WINDOW
@@ -640,7 +641,11 @@ SPECS = {
     "qwen4_exp": QWEN4_MOE,
     "qwen4_moe": QWEN4_MOE,
     "shieldgemma2": GEMMA3,
-    "smolvlm": IDEFICS3.but(videos=IDEFICS3.images),
+    "smolvlm": IDEFICS3.but(
+        chat=DEFAULT_CHAT_TEMPLATE,  # For a video, its processor takes this one in any case.
+        videos=IDEFICS3.images,
+        more_tokens=(*IDEFICS3.more_tokens, "<end_of_utterance>"),
+    ),
     "step3p7": Spec(
         config={
             "vision_config.image_size": 168,

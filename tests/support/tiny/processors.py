@@ -42,7 +42,9 @@ def make_processor(model_type, spec, patch, scratch):
         else:
             arguments[name] = _tokenizer(kind, spec, scratch)
     processor = kind(**arguments | spec.processor)
-    if spec.chat:
+    if isinstance(spec.chat, str):
+        processor.chat_template = spec.chat
+    elif spec.chat:
         markers = {medium: _marker(processor, spec, medium) for medium in media}
         markers = {medium: marker for medium, marker in markers.items() if marker}
         processor.chat_template = chat_template(markers, bos=spec.tokenizer == "bos")

@@ -10,7 +10,8 @@ class Spec:
     image: str | None = None
     video: str | None = None
     audio: str | None = None
-    chat: bool = True
+    # Whether it has a template, or that template.
+    chat: bool | str = True
     # Byte-level without or with a BOS ("bytes", "bos"), or like Llama's ("metaspace").
     # Some processors need their own: "layout", or "tekken" with its audio settings.
     tokenizer: str = "bytes"

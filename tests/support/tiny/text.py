@@ -50,7 +50,7 @@ MINIMAX_M3 = {
     "index_topk_blocks": 4,
 }
 QWEN4_MOE = {
-    "indexer_n_heads": 4,
+    "indexer_n_heads": 32,
     "indexer_kv_heads": 1,
     "indexer_head_dim": 32,
     "indexer_budget": 16,
