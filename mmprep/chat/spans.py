@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 
 from mmprep.chat.segments import EXCHANGE, Segment, Template, text_of
@@ -29,6 +29,10 @@ class Framing:
     """Whatever a template writes between this and the end marker is the model's to say."""
     prompt: str = ""
     """The header with which the model is asked to answer, which can be shorter or longer."""
+    call_closing: Closing | None = None
+    """Ends an answer that calls a tool, if none of `closings` does."""
+    resumption: str = ""
+    """In such a template, what ends the tool's result, after which the model goes on."""
 
 
 @dataclass(frozen=True)
@@ -52,7 +56,22 @@ def find_framing(template: ChatTemplate, controls: Collection[str]) -> Framing:
     with suppress(BadSample):
         unanswered, asking = template.plain(turns[:1]), template.plain(turns[:1], prompt=True)
         prompt = asking[len(unanswered) :] if asking.startswith(unanswered) else ""
-    return Framing(closings, header, prompt)
+    framing = Framing(closings, header, prompt)
+    with suppress(BadSample):
+        return _with_calls(framing, template, controls)
+    return framing
+
+
+def _with_calls(framing: Framing, template: ChatTemplate, controls: Collection[str]) -> Framing:
+    call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": {}}}
+    turns = [EXCHANGE[0], Turn("assistant", [], tool_calls=[call])]
+    ending = template.render(turns, None, set())[-1].text.rstrip()
+    markers = [control for control in controls if ending.endswith(control)]
+    if not markers or any(closing.marker in ending for closing in framing.closings):
+        return framing
+    result = Turn("tool", [Text("\0")], tool_call_id="1")
+    resumption = template.plain([*turns, result], prompt=True).rpartition("\0")[2]
+    return replace(framing, call_closing=Closing(max(markers, key=len)), resumption=resumption)
 
 
 def turn_markers(template: Template, added: Collection[str]) -> set[str]:
@@ -103,7 +122,10 @@ def turn_ranges(
     result: list[TurnRanges] = []
     for (number, (start, stop)), limit in zip(contents.items(), limits, strict=True):
         turn, marker, end = turns[number], (stop, stop), stop
-        found = [(at, c) for c in framing.closings if (at := text.find(c.marker, stop, limit)) >= 0]
+        closings = framing.closings
+        if turn.tool_calls and framing.call_closing:
+            closings = (framing.call_closing, *closings)
+        found = [(at, c) for c in closings if (at := text.find(c.marker, stop, limit)) >= 0]
         if found:
             at, closing = found[0]
             end = at + len(closing.marker)
@@ -131,7 +153,7 @@ def _answer_start(text: str, gap: CharRange, stop: int, turn: Turn, framing: Fra
     if asked and 0 <= (at := text.find(asked, gap[0], stop)) < gap[1]:
         return at + len(asked)
     has_markup = bool(turn.tool_calls or turn.reasoning_content)
-    headers = [framing.header, framing.prompt, framing.header.rstrip()]
+    headers = [framing.header, framing.prompt, framing.header.rstrip(), framing.resumption]
     for header in headers if has_markup else headers[:1]:
         if header.strip() and (at := text.rfind(header, *gap)) >= 0:
             return at + len(header)

@@ -8,7 +8,7 @@ ingest lets into no sample.
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import Any, Literal, NamedTuple
 
@@ -20,6 +20,7 @@ from mmprep.errors import BadSample
 from mmprep.sample import Media, Role, Text, Turn
 
 MARKED = re.compile("\ud800(\\d+)\ud801(.*?)\ud802", re.DOTALL)
+PRINTED_PART = re.compile(r"""\[\{['"]type['"]: ['"]text['"], ['"]text['"]: """)
 _THINKING = re.compile(r"(\s*<think>)?(.*?)</think>(.*)", re.DOTALL)
 _Style = Literal["none", "whole", "trimmed", "sparing"]
 """Marks go around a text; inside its spaces, for templates that trim; or also around the reasoning
@@ -98,6 +99,8 @@ class ChatTemplate:
     now: datetime = field(default_factory=datetime.now)
     for_tools: "ChatTemplate | None" = None
     """Replaces it for conversations with tools, which `source` has no place for."""
+    strings: bool = False
+    """With parts, whether a turn that has only text is given as a string all the same."""
 
     def render(self, turns: Sequence[Turn], tools: Tools, notes: set[str]) -> list[Segment]:
         if self.for_tools and (tools or any(t.tool_calls or t.role == "tool" for t in turns)):
@@ -107,6 +110,8 @@ class ChatTemplate:
             if name not in self.source and any(getattr(turn, name) for turn in turns):
                 raise no_place_for(name)
         plain = self.plain(turns, tools)
+        if self.content == "parts" and not self.strings and _prints_parts(plain, turns):
+            return replace(self, strings=True).render(turns, tools, notes)
         if tools or any(
             t.tool_calls or t.reasoning_content or t.name or t.tool_call_id for t in turns
         ):
@@ -123,6 +128,9 @@ class ChatTemplate:
                         segment.turn, _, segment.media = marks.pieces[number]
                         seen.add(number)
                 return self._place_media(segments, turns) if self.content == "parts" else segments
+        last = next((turn for turn in reversed(turns) if turn.role == "assistant"), None)
+        if last and (last.reasoning_content or "").strip() not in plain:
+            raise no_place_for("the reasoning of this answer")
         raise BadSample(
             "template",
             "the chat template drops, repeats or rewrites some of this conversation's text, so "
@@ -188,10 +196,10 @@ class ChatTemplate:
                 placeholder = self.placeholders[kind_of(part, self.placeholders)]
                 parts.append({"text": marks.put(placeholder.text, number, media=part)})
         message: dict[str, Any] = {"role": turn.role, "content": parts}
-        if self.content != "parts":
+        if self.content != "parts" or (self.strings and all("text" in part for part in parts)):
             text = "".join(part["text"] for part in parts)
             message["content"] = (
-                text if self.content == "string" else [{"type": "text", "text": text}]
+                [{"type": "text", "text": text}] if self.content == "one part" else text
             )
         if turn.name:
             message["name"] = turn.name
@@ -231,6 +239,13 @@ class ChatTemplate:
                     placed.append(Segment(text, *next(items)) if i % 2 else Segment(text))
             segments = placed
         return segments
+
+
+def _prints_parts(rendering: str, turns: Sequence[Turn]) -> bool:
+    """Many templates take parts from the user alone, and would print another turn's list."""
+    if not (found := PRINTED_PART.search(rendering)):
+        return False
+    return not any(isinstance(p, Text) and found[0] in p.text for t in turns for p in t.content)
 
 
 UNUSED = "{} that the chat template has no place for"

@@ -21,8 +21,14 @@ def _as_tried(model_type: str) -> Batching:
     return found.batching if found and found.batching else Batching("untried")
 
 
+def thinker_of(config: Any) -> Any:
+    """Of a model that also speaks, the part that writes text."""
+    thinker = getattr(config, "thinker_config", None)
+    return thinker if hasattr(thinker, "model_type") else config
+
+
 def decoder_of(config: Any) -> Any:
-    config = getattr(config, "thinker_config", None) or config
+    config = thinker_of(config)
     return getattr(config, "text_config", None) or config
 
 

@@ -39,6 +39,7 @@ from mmprep.models.renderers import make_renderers, prompt_ids, spelled_out
 from mmprep.models.settings import FOR_SOME, FOR_TOWERS, ModelSettings
 from mmprep.settings import Inapplicable, as_saved, flag
 
+_DERIVED = ("for_tools", "strings", "call_closing", "resumption")
 _MOST_SPARE = 256
 """Tokens that a tokenizer may have beyond its model's embeddings. More mean a wrong config."""
 _FOR_CHATS = (
@@ -109,7 +110,7 @@ def load_with_checkpoint(name: str, settings: ModelSettings) -> tuple[Model, Che
         family=family.name,
         model_type=getattr(checkpoint.config, "model_type", ""),
         tokenizer=digest(tokenizer.definition),
-        template=NO_CHAT if exchange else digest([_dateless(chat), document]),
+        template=NO_CHAT if exchange else digest([_identity(chat), _identity(document)]),
         vocab_size=len(hf_tokenizer),
         pad_id=pad_id or 0,
         mrope=family.mrope,
@@ -187,12 +188,15 @@ def _require_readable(info: ModelInfo) -> None:
             )
 
 
-def _dateless(renderer: Renderer | None) -> object:
-    if renderer and isinstance(renderer.template, ChatTemplate):
-        template = {**vars(renderer.template), "now": None}
-        del template["for_tools"]  # Folders that were encoded without it keep their digest.
-        return {**vars(renderer), "template": template}
-    return renderer
+def _identity(renderer: Renderer | None) -> object:
+    """Without the day, and without fields that older folders' digests do not cover."""
+    if renderer is None:
+        return None
+    template: object = renderer.template
+    if isinstance(template, ChatTemplate):
+        template = {k: v for k, v in vars(template).items() if k not in _DERIVED} | {"now": None}
+    framing = {k: v for k, v in vars(renderer.framing).items() if k not in _DERIVED}
+    return {**vars(renderer), "template": template, "framing": framing}
 
 
 def _inapplicable_to_family(

@@ -16,7 +16,7 @@ from mmprep.chat.segments import EXCHANGE, Placeholder, text_of
 from mmprep.chat.spans import Closing, Framing, find_framing, turn_ranges
 from mmprep.chat.system import without_default_system
 from mmprep.chat.targets import OriginalTargets
-from mmprep.chat.template import ChatTemplate
+from mmprep.chat.template import PRINTED_PART, ChatTemplate
 from mmprep.chat.tokenizer import Affixes, Tokenizer
 from mmprep.errors import BadSample, SettingsError
 from mmprep.models.family import Checkpoint, Family
@@ -129,6 +129,7 @@ def _jinja(
     if choice == "auto" and has_processor:
         video_source = family.video_template and family.video_template()
         as_parts = replace(template, content="parts", video_source=video_source)
+        as_parts = replace(as_parts, strings=_prints(as_parts))
         writes_media = any(
             _renders(as_parts, MEDIA_TYPES[k]()) for k in MEDIA_TYPES if k in placeholders
         )
@@ -174,6 +175,13 @@ def _renders(template: ChatTemplate, *media: Part) -> bool:
     return False
 
 
+def _prints(template: ChatTemplate) -> bool:
+    """Whether it prints the parts of a plain exchange, where it wants a string."""
+    with suppress(BadSample):
+        return bool(PRINTED_PART.search(template.plain(EXCHANGE)))
+    return False
+
+
 def _with_content(template: ChatTemplate) -> ChatTemplate:
     """With parts if it writes all of this model's placeholders, or else with the text it takes."""
     parts, one_part = replace(template, content="parts"), replace(template, content="one part")
@@ -181,7 +189,7 @@ def _with_content(template: ChatTemplate) -> ChatTemplate:
     if kinds and all(
         kind in MEDIA_TYPES and _renders(parts, MEDIA_TYPES[kind]()) for kind in kinds
     ):
-        return parts
+        return replace(parts, strings=_prints(parts))
     return one_part if not _renders(template) and _renders(one_part) else template
 
 
@@ -197,7 +205,8 @@ def _for_tools(usual: ChatTemplate, framing: Framing, tokenizer: Any) -> ChatTem
     if source := tool_source(tokenizer):
         other = _with_content(ChatTemplate(source, usual.variables, usual.placeholders))
         with suppress(BadSample):
-            return other if find_framing(other, added_tokens(tokenizer)) == framing else None
+            found = find_framing(other, added_tokens(tokenizer))
+            return other if found == framing else None
     return None
 
 

@@ -12,7 +12,7 @@ from mmprep.format.layouts.base import NO_PLACEHOLDER, Comparison
 from mmprep.format.model import ModelInfo
 from mmprep.models.families import FAMILIES, TEXT, family_named
 from mmprep.models.family import tile_comparisons
-from mmprep.models.isolation import batching_of, batching_with, config_of, decoder_of
+from mmprep.models.isolation import batching_of, batching_with, config_of, decoder_of, thinker_of
 
 
 def check_model(folder: str, info: ModelInfo, model: nn.Module, packed: bool = True) -> None:
@@ -20,8 +20,7 @@ def check_model(folder: str, info: ModelInfo, model: nn.Module, packed: bool = T
         raise SettingsError(f"check takes a torch model, not {type(model).__name__}")
     if info.generation:
         raise SettingsError(f"{folder} holds generation data, which is for no one model to check")
-    config = config_of(model)
-    config = getattr(config, "thinker_config", config)
+    config = thinker_of(config_of(model))
     problems = list(_family(info, config)) or [
         *_vocabulary(info, model, config),
         *(

@@ -22,18 +22,22 @@ class Oracle:
         loader = tf.AutoProcessor if loaded.media else tf.AutoTokenizer
         self.processor = loader.from_pretrained(path)
         self.tokenizer = getattr(self.processor, "tokenizer", self.processor)
-        self.asks = getattr(self.exchange, "takes_text", False)
+        self.prompted = getattr(self.exchange, "takes_text", False)
+        self.asks = self.prompted and self.exchange.takes_question
         self.parameters = inspect.signature(model.forward).parameters if model else {}
 
-    def inputs(self, messages, items, tools=None, **template):
-        """For a model without a chat, those of the prompt alone."""
+    def inputs(self, messages, items, tools=None, strings=False, **template):
+        """For a model without a chat, those of the prompt alone.
+
+        With `strings`, the template gets a turn that has only text as a string.
+        """
         options = self._media(messages, items) | self.options
         if self.info.template == NO_CHAT:
             question = "".join(part.get("text", "") for part in messages[0]["content"])
-            text = [self.exchange.written + question] if self.asks else None
+            text = [self.exchange.written + question] if self.prompted else None
         else:
-            if not self.info.media:
-                messages = [{**m, "content": m["content"][0]["text"]} for m in messages]
+            if strings or not self.info.media:
+                messages = [_as_string(message) for message in messages]
             owner = self.processor if self.processor.chat_template else self.tokenizer
             text = [owner.apply_chat_template(messages, tools=tools, tokenize=False, **template)]
             if not self.info.media or text[0].startswith(self.tokenizer.bos_token or "\0"):
@@ -103,3 +107,9 @@ class Oracle:
         return (
             logits[:, -inputs["input_ids"].shape[1] :] if self.info.model_type == "git" else logits
         )
+
+
+def _as_string(message):
+    if any(part["type"] != "text" for part in message["content"]):
+        return message
+    return {**message, "content": "".join(part["text"] for part in message["content"])}

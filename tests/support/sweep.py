@@ -76,14 +76,16 @@ def quiet_collator(dataset, **options):
 
 
 class Sweep:
-    """`options` are what the processor needs to do as the `settings` say."""
+    """`records` makes them for a loaded model. `options` tell the processor of the `settings`."""
 
     def __init__(self, path, model, work, records=None, options=None, **settings):
         self.model, self.work = model, work
         self.loaded = load_model(str(path), ModelSettings(**settings))
         self.info, self.oracle = self.loaded.info, Oracle(path, model, self.loaded, options)
         work.mkdir(parents=True, exist_ok=True)
-        records = records or records_for(self.loaded, self.oracle.asks, work)
+        records = (
+            records(self.loaded) if records else records_for(self.loaded, self.oracle.asks, work)
+        )
         self.messages = {record["id"]: record["messages"] for record in records}
         self.folder = encoded(work, records, str(path), max_rejects=1, **settings)
         stored = {r["meta.json"]["documents"][0]["id"]: r for r in read_tars(self.folder)}
@@ -146,7 +148,7 @@ class Sweep:
         return runs
 
     def inputs(self, key, batch, place):
-        """The model's, for one document. The batch must have the same ids, and the right targets."""
+        """The model's, for one document. The batch must have its ids, and the right targets."""
         inputs = self.oracle.inputs(self.messages[key], self.items[key])
         answer, *_ = self.targets(key, batch["labels"][place])
         if "decoder_input_ids" in batch:
@@ -237,7 +239,7 @@ class Sweep:
 
     @torch.no_grad()
     def assert_prompts(self):
-        """`generate` takes their batches, and begins each answer as it does for the prompt alone."""
+        """`generate` takes their batches, and begins each answer as for the prompt alone."""
         once = {"max_new_tokens": 1, "do_sample": False, "output_logits": True}
         once |= {"return_dict_in_generate": True, "pad_token_id": self.info.pad_id}
         for prompts in (batch for d in self.datasets for batch in prompt_batches(d, 3)):

@@ -19,7 +19,7 @@ from mmprep.format.meta import MediaItem
 from mmprep.format.model import ModelInfo
 from mmprep.models.family import Checkpoint, Family
 from mmprep.models.generic.arguments import likely_budgets, processor_arguments
-from mmprep.models.generic.exchange import learn_exchange
+from mmprep.models.generic.exchange import fixed_prompt, learn_exchange
 from mmprep.models.generic.learn import Learner
 from mmprep.models.generic.part import together
 from mmprep.models.generic.processor import GROUPS, Processor, Unsupported, component
@@ -73,6 +73,7 @@ def generic_family(checkpoint: Checkpoint, settings: ModelSettings, name: str) -
     configs = config, getattr(config, "text_config", None)
     encoder_decoder = any(getattr(c, "is_encoder_decoder", False) for c in configs)
     templated = wrapped.chat_template or checkpoint.tokenizer.chat_template
+    templated = templated and not any(fixed_prompt(wrapped, kind) for kind in GROUPS)
     chats = not encoder_decoder and (templated or settings.template not in (None, "auto"))
 
     exchange, refusals = None, {}

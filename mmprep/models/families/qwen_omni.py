@@ -25,6 +25,7 @@ from mmprep.models.families.qwen_vl import (
     size_arguments,
 )
 from mmprep.models.family import BuildArray, Checkpoint, Family, Incomparable, NoFastPath
+from mmprep.models.isolation import thinker_of
 from mmprep.models.parts.base import Context, EncodedMedia, MediaPart
 from mmprep.models.parts.markup import Markup
 from mmprep.models.parts.patches import PatchedImage, PatchedVideo
@@ -142,13 +143,11 @@ def _fractions(positions: BuildArray, *document: Any) -> NDArray[Any]:
     return np.rint(positions(*document).astype(np.float64) % 1 / FRACTION)
 
 
-def _thinker(checkpoint: Checkpoint) -> Any:
-    return getattr(checkpoint.config, "thinker_config", checkpoint.config)
-
-
 def _arrays(checkpoint: Checkpoint, whole: bool) -> dict[TokenArray, BuildArray]:
     merge = checkpoint.processor.image_processor.merge_size
-    positions = partial(_positions, merge, _thinker(checkpoint).position_id_per_seconds, whole)
+    positions = partial(
+        _positions, merge, thinker_of(checkpoint.config).position_id_per_seconds, whole
+    )
     arrays: dict[TokenArray, BuildArray] = {MROPE_POSITIONS: partial(_whole, positions)}
     return arrays if whole else arrays | {MROPE_FRACTIONS: partial(_fractions, positions)}
 

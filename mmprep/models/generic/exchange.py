@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -30,9 +30,9 @@ class ProcessorExchange(Exchange):
     written: str = ""
     """Before the question, if the processor does not add the placeholder itself."""
     takes_text: bool = True
+    takes_question: bool = True
     text_suffix: tuple[int, ...] = ()
     """What the tokenizer ends any text with. A decoder's prompt must not end so."""
-    defaults: Mapping[str, int] = field(default_factory=dict)
 
     def outputs(self, processor: Processor, question: str, items: list[Decoded]) -> Outputs:
         texts = [self.written + question] * len(items) if self.takes_text else []
@@ -47,7 +47,7 @@ class ProcessorExchange(Exchange):
         context: Context,
     ) -> Question:
         assert isinstance(part, ProcessedPart)
-        if question and not self.takes_text:
+        if question and not (self.takes_text and self.takes_question):
             raise BadSample("template", "this model takes no question; give only a caption")
         decoded, facts = part.decode(media, context)
         try:
@@ -150,6 +150,7 @@ def _way_of_asking(
     """Also gives the id of the placeholder that the model fills."""
     processor, config = learner.processor, learner.config
     token = placeholder_token(processor.wrapped, item.kind)
+    prompt = fixed_prompt(processor.wrapped, item.kind)
     named = (getattr(config, f"{name}_token_id", None) for name in (item.kind, "image"))
     filler = next((number for number in named if isinstance(number, int)), None)
     if filler is None and token:
@@ -161,8 +162,8 @@ def _way_of_asking(
             processor([], [[item]])
             return replace(exchange, takes_text=False), NO_PLACEHOLDER
     why = Unsupported(f"writes no placeholder for the {item.kind}")
-    for written in dict.fromkeys(["", token]):
-        asking = replace(exchange, written=written)
+    for written in [prompt] if prompt else dict.fromkeys(["", token]):
+        asking = replace(exchange, written=written, takes_question=not prompt)
         try:
             ids = asking.outputs(processor, "a", [item]).get("input_ids", np.zeros((1, 0)))
         except Unsupported as error:
@@ -171,3 +172,13 @@ def _way_of_asking(
         if filler is None or filler in ids[0].tolist():
             return asking, NO_PLACEHOLDER if filler is None else filler
     raise why
+
+
+def fixed_prompt(processor: Any, kind: str) -> str:
+    """What a template writes that has no place for an answer, such as one for transcribing."""
+    asking = [{"role": "user", "content": [{"type": kind}]}]
+    answer = {"role": "assistant", "content": [{"type": "text", "text": "The answer."}]}
+    with suppress(Exception):  # There may be none, and it is a program of the checkpoint's.
+        if "The answer." not in processor.apply_chat_template([*asking, answer]):
+            return str(processor.apply_chat_template(asking, add_generation_prompt=True))
+    return ""

@@ -39,6 +39,7 @@ from mmprep.models.generic.processor import (
 )
 from mmprep.models.generic.tensors import run_lengths
 from mmprep.models.generic.trials import trials
+from mmprep.models.isolation import thinker_of
 from mmprep.models.parts.base import Context
 from mmprep.models.parts.frames import Frames
 from mmprep.models.pretrained import added_tokens
@@ -202,10 +203,9 @@ class Learner:
         return Placeholder(token, before, after, keeps_markers=False)
 
     def _chat(self, content: Sequence[Any]) -> str:
-        """As the checkpoint's template writes an exchange. Empty if it cannot."""
+        """As the checkpoint's template writes a question. Empty if it cannot."""
         parts = [{"type": "text", "text": p} if isinstance(p, str) else p for p in content]
-        answer = {"role": "assistant", "content": [{"type": "text", "text": "c"}]}
-        messages = [{"role": "user", "content": parts}, answer]
+        messages = [{"role": "user", "content": parts}]
         processor = self.processor.wrapped
         owner = processor if processor.chat_template else processor.tokenizer
         with suppress(Exception):  # A template is a program of the checkpoint's.
@@ -214,7 +214,7 @@ class Learner:
 
     def _filler(self, kind: str, ids: list[int]) -> int:
         """The config's, or else the token that the processor repeats most."""
-        config = getattr(self.config, "thinker_config", self.config)
+        config = thinker_of(self.config)
         named = [getattr(config, f"{name}_token_id", None) for name in (kind, "image")]
         counts = Counter(number for number in ids if number != self.processor.mark)
         commonest = counts.most_common(1)[0][0] if counts else None

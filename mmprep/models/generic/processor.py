@@ -12,6 +12,8 @@ import torch
 from PIL import Image as Pillow
 from torch import Tensor
 
+from mmprep.models.isolation import thinker_of
+
 MARK = "<|mmprep|>"
 """Stands between placeholders, so that the ids show what each one has become."""
 GROUPS = {"image": "images_kwargs", "video": "videos_kwargs", "audio": "audio_kwargs"}
@@ -129,7 +131,7 @@ class Processor:
 
 def rope_index(config: Any) -> Any:
     """That method of a model without weights: positions follow from the configuration."""
-    config = getattr(config, "thinker_config", config)
+    config = thinker_of(config)
     with torch.device("meta"):
         model = model_class(config)._from_config(config)
     return next(m.get_rope_index for m in model.modules() if hasattr(m, "get_rope_index"))

@@ -18,6 +18,7 @@ from transformers.video_utils import VideoMetadata
 
 from mmprep import storage
 from mmprep.chat.options import read_tools, template_arguments
+from mmprep.chat.template import PRINTED_PART
 from mmprep.format.layouts.base import NO_PLACEHOLDER
 from mmprep.format.manifest import EncodeManifest
 from mmprep.format.meta import MediaItem
@@ -31,6 +32,7 @@ from mmprep.models.budgets import SIZES
 from mmprep.models.families import TEXT, family_named
 from mmprep.models.family import Incomparable
 from mmprep.models.generic.arguments import processor_arguments
+from mmprep.models.generic.exchange import fixed_prompt
 from mmprep.models.generic.learn import placeholder_token
 from mmprep.models.generic.processor import (
     cause_of,
@@ -160,6 +162,9 @@ class ReferenceProcessor:
             mask = {"return_attention_mask": True} if self._family.exchange else {}
             with _as_reference():
                 return self._call(None, media, items, encoded, options | mask)
+        if prompt := fixed_prompt(self._processor, kind):
+            with _as_reference():
+                return self._call(prompt, media, items, encoded, options)
         with suppress(Exception):
             outputs = self._call(question, media, items, encoded, options)
             if info.media[kind].token_id in (NO_PLACEHOLDER, *outputs["input_ids"][0].tolist()):
@@ -202,6 +207,12 @@ class ReferenceProcessor:
             messages = [_message(turn, plain) for turn in shown]
             templated = self._processor.chat_template and not plain
             apply = (self._processor if templated else self._tokenizer).apply_chat_template
+            text = str(apply(messages, tools=tools, tokenize=False, **arguments))
+            if not PRINTED_PART.search(text):
+                return text
+            # The template wants a string where a turn has only text.
+            has_media = [any(isinstance(part, Media) for part in turn.content) for turn in shown]
+            messages = [_message(t, not media) for t, media in zip(shown, has_media, strict=True)]
             return str(apply(messages, tools=tools, tokenize=False, **arguments))
 
         turns = [turn for turn in turns if turn.role != "system" or mode == "keep"]
