@@ -34,6 +34,21 @@ def standin(tmp_path_factory):
     return make
 
 
+@pytest.fixture(scope="session")
+def swept(tmp_path_factory):
+    """Call it with a model type: a `Sweep` of its tiny checkpoint."""
+    from tests.support import tiny
+    from tests.support.sweep import Sweep
+
+    @cache
+    def make(model_type):
+        folder = tmp_path_factory.mktemp(model_type)
+        tiny.build(model_type, folder / "model")
+        return Sweep(folder / "model", tiny.load_model(folder / "model"), folder / "work")
+
+    return make
+
+
 @pytest.fixture(autouse=True)
 def _shared_models_stay_as_they_are(request):
     """Fails the test that changes one, not whichever test happens to use it next."""

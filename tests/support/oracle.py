@@ -16,9 +16,9 @@ from tests.support.media import all_frames
 class Oracle:
     """Of mmprep it knows which frames were kept, and how a model without a chat is asked."""
 
-    def __init__(self, path, model, loaded, options=None):
+    def __init__(self, path, model, loaded):
         self.model, self.info, self.exchange = model, loaded.info, loaded.exchange
-        self.options = options or {}
+        self.options, self.video_options = {}, {}
         loader = tf.AutoProcessor if loaded.media else tf.AutoTokenizer
         self.processor = loader.from_pretrained(path)
         self.tokenizer = getattr(self.processor, "tokenizer", self.processor)
@@ -69,6 +69,7 @@ class Oracle:
                 list, zip(*map(self._video, videos, kept), strict=True)
             )
             more = options["videos_kwargs"] = {"video_metadata": metadata, "return_metadata": True}
+            more |= self.video_options
             if metadata[0].frames_indices is not None:
                 more["do_sample_frames"] = False
             if "omni" in self.info.family:  # It is told the rate of the frames that it gets.

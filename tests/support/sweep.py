@@ -76,12 +76,12 @@ def quiet_collator(dataset, **options):
 
 
 class Sweep:
-    """`records` makes them for a loaded model. `options` tell the processor of the `settings`."""
+    """`records` makes them for a loaded model."""
 
-    def __init__(self, path, model, work, records=None, options=None, **settings):
+    def __init__(self, path, model, work, records=None, **settings):
         self.model, self.work = model, work
         self.loaded = load_model(str(path), ModelSettings(**settings))
-        self.info, self.oracle = self.loaded.info, Oracle(path, model, self.loaded, options)
+        self.info, self.oracle = self.loaded.info, Oracle(path, model, self.loaded)
         work.mkdir(parents=True, exist_ok=True)
         records = (
             records(self.loaded) if records else records_for(self.loaded, self.oracle.asks, work)
@@ -271,6 +271,8 @@ def assert_same(name, batch, theirs, info, taken):
         return
     ours, theirs = torch.as_tensor(batch[name]), torch.as_tensor(theirs)
     theirs = theirs.flatten(0, 1) if theirs.ndim > ours.ndim else theirs
+    if info.family == "smolvlm" and theirs.ndim == 5:  # Its processor gives each video a row.
+        theirs = theirs.flatten(0, 1)[None]
     limit = 0 if info.family == "generic" else 4e-3 if name == "input_features" else 1e-5
     options = {"rtol": 0, "atol": limit, "check_dtype": False}
     torch.testing.assert_close(ours, theirs, **options, msg=lambda text: f"{name}: {text}")

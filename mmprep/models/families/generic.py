@@ -7,9 +7,9 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-import msgspec
 import numpy as np
 import torch
+from msgspec import structs
 from numpy.typing import NDArray
 
 from mmprep.errors import BadSample, SettingsError
@@ -24,6 +24,7 @@ from mmprep.models.generic.learn import Learner
 from mmprep.models.generic.part import together
 from mmprep.models.generic.processor import GROUPS, Processor, Unsupported, component
 from mmprep.models.generic.trials import trials
+from mmprep.models.isolation import batching_for
 from mmprep.models.parts.base import Context, MediaPart
 from mmprep.models.processors import set_options
 from mmprep.models.settings import ModelSettings
@@ -59,6 +60,8 @@ REFUSED = {
     "udop": "needs the box of each word on the page",
     "kyutai_speech_to_text": "needs a token for each frame of sound",
     "voxtral_realtime": "needs a token for each frame of sound",
+    "cpmant": "attends to later tokens and to padding",
+    "prophetnet": "gives logits that change with the length of a row",
     **dict.fromkeys(["dia", "pop2piano", "vibevoice"], "writes sound or music, not text"),
 }
 """Their processors would answer, but what mmprep stores would not train them."""
@@ -97,8 +100,12 @@ def generic_family(checkpoint: Checkpoint, settings: ModelSettings, name: str) -
     batching = particulars.batching
     if encoder_decoder or mrope is None:
         batching = ENCODER_DECODER if encoder_decoder else Batching("positions")
+    if learner.alone:
+        batching = structs.replace(
+            batching or batching_for(config), alone=tuple(sorted(learner.alone))
+        )
     arrays = [
-        msgspec.structs.replace(array, padding=particulars.answer.get(array.name, array.padding))
+        structs.replace(array, padding=particulars.answer.get(array.name, array.padding))
         for array in learner.arrays.values()
     ]
     if exchange and particulars.asks_with_suffix:

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mmprep.chat.segments import Placeholder
+from mmprep.errors import SettingsError
 from mmprep.format.batching import Batching
 from mmprep.format.layouts import MelFrames, OmniPatches
 from mmprep.format.meta import MediaItem
@@ -72,7 +73,6 @@ def _by_time(times: NDArray[np.float64], sounds: int) -> list[bool]:
 class OmniVideo(PatchedVideo):
     interleave: Interleave
     sounds_per_second: float
-    """As the processor counts when it interleaves. `tokens_per_second` is the model's count."""
     sound: MediaPart | None = field(default=None, repr=False)
     video_sound: bool | None = None
 
@@ -215,6 +215,12 @@ def _configured(family: Family, checkpoint: Checkpoint, settings: ModelSettings)
     def media(checkpoint: Checkpoint) -> dict[str, MediaPart]:
         parts = family.media(checkpoint)
         if settings.video_sound:
+            rates = checkpoint.processor, thinker_of(checkpoint.config)
+            if len({owner.position_id_per_seconds for owner in rates}) > 1:
+                raise SettingsError(
+                    "--video-sound needs one position_id_per_seconds in the checkpoint's config and "
+                    "its processor, or the model would take frames for sound; mend the config"
+                )
             heard = {"sound": parts["audio"].within(settings), "video_sound": True}
             parts["video"] = replace(parts["video"], **heard)  # type: ignore[arg-type]
         return parts

@@ -34,7 +34,7 @@ def likely_budgets(processor: Any) -> list[str]:
         for name in names
         if getattr(component(processor, kind), name, None) is not None
     }
-    fixed = ("patch_size", "merge_size", "kernel_size", "divisor")
+    fixed = ("patch_size", "merge_size", "kernel_size", "divisor", "resize", "sample_frames")
     return sorted(n for n in found if any(w in n for w in _BUDGETS) and not n.endswith(fixed))
 
 

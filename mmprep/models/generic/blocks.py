@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from mmprep.chat.segments import Placeholder
@@ -37,8 +36,6 @@ class Dialogue:
     """Its outputs that have an entry for each token."""
     unneeded: frozenset[str] = frozenset()
     mrope: bool = False
-    masks: Mapping[str, tuple[str, int]] = field(default_factory=dict)
-    """Those that it leaves out where they would be all ones, with what `length_source` finds."""
     question: str = ""
     """What stands in for a record's, for a model that holds no chat. Empty if it takes none."""
 
@@ -51,12 +48,7 @@ class Dialogue:
 
     def media_of(self, outputs: Mapping[str, Any]) -> dict[str, Any]:
         of_text = {"input_ids", "attention_mask", *self.arrays} if "input_ids" in outputs else set()
-        media = {k: v for k, v in outputs.items() if k not in of_text and k not in self.unneeded}
-        for name, (source, axis) in self.masks.items():
-            if source in media and name not in media:
-                shape = len(media[source]), media[source].shape[axis]
-                media[name] = torch.ones(shape, dtype=torch.bool)
-        return media
+        return {k: v for k, v in outputs.items() if k not in of_text and k not in self.unneeded}
 
     def written(self, item: Decoded) -> str:
         return self.marked([item]) if self.placeholders else self.question

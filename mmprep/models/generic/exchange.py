@@ -103,8 +103,7 @@ def learn_exchange(
             )
 
     other, both = dialogue.in_rows(second), dialogue.in_rows(first, second)
-    dialogue = learner.with_masks(dialogue, [short, other], both)
-    alone = [dialogue.media_of(short), dialogue.media_of(other)]
+    alone = [dialogue.media_of(short), other]
     arguments, unneeded = learner.arguments(kind, alone, both, lambda: both)
     dialogue = replace(dialogue, unneeded=dialogue.unneeded | unneeded)
     plain = replace(dialogue, processor=processor.changed(arguments={}))

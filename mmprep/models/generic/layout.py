@@ -39,17 +39,6 @@ def learn_argument(name: str, alone: Sequence[Outputs], together: Outputs, exact
     raise Unsupported(f"joins the {name} of two items by a rule that mmprep cannot follow")
 
 
-def length_source(name: str, alone: Sequence[Outputs], together: Outputs) -> tuple[str, int]:
-    """For a mask that comes only with padding: the output, and its axis, that it is the mask of."""
-    mask = together[name]
-    if isinstance(mask, Tensor) and mask.ndim == 2:
-        for key, values in alone[0].items():
-            for axis in range(getattr(values, "ndim", 0)):
-                if [outputs[key].shape[axis] for outputs in alone] == mask.sum(1).tolist():
-                    return key, axis
-    raise Unsupported(f"gives {name} for two items, and not for one")
-
-
 def off_axis(outputs: Outputs, arguments: Mapping[str, Argument]) -> dict[str, tuple[int, ...]]:
     """The sizes that padding would have to make alike."""
     return {

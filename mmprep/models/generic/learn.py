@@ -24,7 +24,6 @@ from mmprep.models.generic.layout import (
     Outputs,
     dummy_tensors,
     learn_argument,
-    length_source,
     unpadded,
     values_key,
     with_levels,
@@ -61,6 +60,8 @@ class Learner:
     arrays: dict[str, TokenArray] = field(default_factory=dict)
     unneeded: set[str] = field(default_factory=set)
     affixes: Affixes | None = None
+    alone: set[str] = field(default_factory=set)
+    """The kinds for which two items give an output that one does not, such as a mask."""
 
     def trials(self, kind: str) -> list[Decoded]:
         return [decode(m, Context(), self.processor, _TRIAL_FRAMES)[0] for m in trials(kind)]
@@ -96,7 +97,6 @@ class Learner:
         larger = self.processor([dialogue.marked([second])], [[second]])
         if (larger["input_ids"] == dialogue.fillers[kind]).sum() < 2 and not self.derived:
             raise Unsupported("leaves it to the text how many placeholders an item has")
-        dialogue = self.with_masks(dialogue, [short, larger], whole)
         alone = [dialogue.media_of(short), dialogue.media_of(larger)]
         arguments, unneeded = self.arguments(
             kind, alone, whole, lambda: dialogue.in_rows(first, second)
@@ -123,12 +123,6 @@ class Learner:
         self._prove(part, first, affixes)
         self.parts[kind], self.arrays, self.affixes = part, arrays, affixes
         self.unneeded |= unneeded
-
-    def with_masks(self, dialogue: Dialogue, alone: Sequence[Outputs], whole: Outputs) -> Dialogue:
-        media = [dialogue.media_of(outputs) for outputs in alone]
-        new = [name for name in whole if not any(name in outputs for outputs in media)]
-        masks = {n: length_source(n, media, whole) for n in new if not is_unread(n, self.config)}
-        return replace(dialogue, masks=masks)
 
     def token_arrays(self, short: Outputs, long: Outputs, text_at: int) -> dict[str, TokenArray]:
         """The outputs that grow with the text. Each is padded with its value at a token of that."""
@@ -160,6 +154,8 @@ class Learner:
                 argument, by_row=by_row, as_list=name in self.processor.listed
             )
             arguments[name] = with_levels(name, argument, alone, self.processor, kind)
+        if not all(is_unread(name, self.config) for name in whole.keys() - arguments.keys()):
+            self.alone.add(kind)
         if not arguments:
             raise Unsupported(f"gives the model nothing of the {kind}")
         return arguments, unneeded
@@ -280,7 +276,9 @@ class Learner:
             )
             if ids != expected:
                 at = first_difference(ids, expected)
-                before, after = (tokenizer.decode(some[at : at + 4]) for some in (ids, expected))
+                before, after = (
+                    "".join(map(self._token, some[at : at + 4])) for some in (ids, expected)
+                )
                 raise Unsupported(
                     f"rewrites the text around a placeholder: {before!r} becomes {after!r}"
                 )
@@ -296,7 +294,6 @@ class Learner:
             {kind: part.layout.token_id for kind, part in self.parts.items()},
             tuple(self.arrays),
             frozenset([*self.unneeded, *self.derived, "labels"]),
-            masks={n: m for part in self.parts.values() for n, m in part.dialogue.masks.items()},
         )
         mrope: bool | None = False
         if self.parts and has_rope_index(self.config):

@@ -252,7 +252,7 @@ def _media_differences(
             if key in expected:
                 ours, theirs = torch.as_tensor(ours), torch.as_tensor(expected[key])
                 yield from _difference(key, ours, theirs, encoder.layout.tolerance)
-            elif not ("mask" in key and ours.all()):  # Some give one only with padding.
+            else:
                 yield f"the processor gives no {key}"
     for key in sorted(expected.keys() - given):
         if reference.is_needed(key):
@@ -262,6 +262,8 @@ def _media_differences(
 def _difference(key: str, ours: Tensor, theirs: Tensor, tolerance: float) -> Iterator[str]:
     if theirs.ndim == ours.ndim + 1:  # A model may take tiles with or without an image axis.
         theirs = theirs.flatten(0, 1)
+    elif ours.ndim == theirs.ndim == 5 and len(ours) == 1:  # Or with a row for each video.
+        theirs = theirs.flatten(0, 1)[None]
     if ours.shape != theirs.shape:
         yield f"{key}: the shape is {list(ours.shape)}, but the processor's {list(theirs.shape)}"
     elif ours.numel() and not (most := float((ours * 1.0 - theirs * 1.0).abs().max())) <= tolerance:

@@ -105,7 +105,7 @@ SPECS = {
             "index_layers": [1],
             "kv_source_layers": [0, 1, 1],
             "mlp_only_layers": [0],
-            "index_num_heads": 2,
+            "index_num_heads": 32,
             "index_pool_size": 32,
             "index_compression": 4,
             "index_num_local_tokens": 4,
