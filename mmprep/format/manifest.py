@@ -14,7 +14,9 @@ from mmprep.format.model import LAYOUT, TOKEN_ARRAYS, ModelInfo
 FORMAT = 1
 MANIFEST = "manifest.json"
 _ASKED_SINGLY = 4
-FEATURES = frozenset([TOKEN_ARRAYS])
+PAGES, CHANNELS = "image-pages", "audio-channels"
+"""Samples choose a page or a channel, or list channels. An older release would show others."""
+FEATURES = frozenset([TOKEN_ARRAYS, PAGES, CHANNELS])
 """The entries of a manifest's `requires` list that this release can honour, besides layouts."""
 
 
