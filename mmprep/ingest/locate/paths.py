@@ -145,7 +145,13 @@ class MediaLocator:
         prefixes = self._video_prefixes if type(media) is Video else self._prefixes
         if self.is_foreign(path):
             found = self._by_name(path.partition("?")[0], reference) or path
-        elif self.check or self.names or len(prefixes) > 1 or reference.by_base_name:
+        elif (
+            self.check
+            or self.names
+            or len(prefixes) > 1
+            or reference.by_base_name
+            or (type(media) is Video and "." not in path)
+        ):
             found = self._search(path, written, prefixes, reference)
         else:
             found = path if path[:1] == "/" or is_remote(path) else prefixes[0] + path
@@ -173,7 +179,7 @@ class MediaLocator:
         for place in places:
             if self._exists(place, reference.media):
                 return place
-        for other in _other_spellings(path, written):
+        for other in _other_spellings(path, written, reference.media):
             for place in under_roots(other):
                 if self._exists(place, reference.media):
                     return place
@@ -213,8 +219,13 @@ class MediaLocator:
         return type(media) is Video and storage.is_folder(path)
 
 
-def _other_spellings(path: str, written: str) -> Iterator[str]:
-    """A backslash can be part of a name, and macOS stores accents as characters of their own."""
+def _other_spellings(path: str, written: str, media: Media) -> Iterator[str]:
+    """A backslash can be part of a name, and macOS stores accents as characters of their own.
+
+    Tables of captions often name a video by its id alone.
+    """
     forms = (unicodedata.normalize(form, path) for form in ("NFC", "NFD"))
     others = [written] if "\\" in written else []
+    if type(media) is Video and "." not in os.path.basename(path):
+        others += [f"{path}.{suffix}" for suffix in ("mp4", "mkv", "webm", "avi", "mov")]
     return (other for other in dict.fromkeys([*others, path.strip(), *forms]) if other != path)
