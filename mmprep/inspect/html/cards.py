@@ -50,7 +50,7 @@ def varied(
         # A repeat may follow its sample at once.
         found = ([*{_role(place): place for place in group}.values()] for group in groups)
     sorts: dict[tuple[tuple[str, ...], str], list[Sequence[Chosen]]] = {}
-    for (source, _), sample in {_origin(documents[0]): documents for documents in found}.items():
+    for (source, *_), sample in {_origin(documents[0]): documents for documents in found}.items():
         sorts.setdefault((_kinds(sample[0]), source), []).append(sample)
     in_turn = zip_longest(*(sorts[key] for key in sorted(sorts, key=lambda key: not key[0])))
     return [
@@ -64,9 +64,9 @@ def first(chosen: Sequence[Chosen], most: int) -> list[Chosen]:
     return [document for _, sample in samples for document in islice(sample, 2)]
 
 
-def _origin(chosen: Chosen) -> tuple[str, int]:
+def _origin(chosen: Chosen) -> tuple[str, int, str]:
     origin = chosen if isinstance(chosen, Sample) else chosen.row.meta.documents[chosen.number]
-    return origin.source, origin.record
+    return origin.source, origin.record, origin.id
 
 
 def _role(place: InspectedDocument) -> str | None:
