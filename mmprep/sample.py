@@ -97,7 +97,7 @@ MEDIA_TYPES: dict[str, type[AnyMedia]] = {kind.kind: kind for kind in (Image, Vi
 
 
 class Turn(Struct, omit_defaults=True, gc=False):
-    """The fields after `train` go to the chat template under these names."""
+    """The fields from `tool_calls` to `reasoning_content` go to the chat template."""
 
     role: Role
     content: list[Part]
@@ -108,6 +108,8 @@ class Turn(Struct, omit_defaults=True, gc=False):
     tool_call_id: str | None = None
     name: str | None = None
     reasoning_content: str | None = None
+    desirable: bool | None = None
+    """KTO's verdict on an answer. An undesirable one never has `train`."""
 
 
 class Origin(Struct, gc=False):
@@ -156,8 +158,27 @@ class Sample(Origin):
             lambda turns: [structs.replace(t, content=list(map(change, t.content))) for t in turns]
         )
 
+    def continued_text(self) -> str:
+        """The plain text that both endings of a pair continue, if it is such a pair."""
+        match self.messages, self.chosen, self.rejected:
+            case (
+                [Turn("document", [Text(start)])],
+                [Turn("document", [Text()])],
+                [Turn("document", [Text()])],
+            ):
+                return start
+        return ""
+
     def documents(self) -> dict[str | None, list[Turn]]:
         """The whole conversations that it stands for, by their role in a pair."""
         if self.chosen is None or self.rejected is None:
             return {None: self.messages}
-        return {"chosen": self.messages + self.chosen, "rejected": self.messages + self.rejected}
+        endings = {"chosen": self.chosen, "rejected": self.rejected}
+        if start := self.continued_text():
+            return {role: [_after(start, turn)] for role, (turn,) in endings.items()}
+        return {role: self.messages + ending for role, ending in endings.items()}
+
+
+def _after(start: str, ending: Turn) -> Turn:
+    texts = (part.text for part in ending.content if isinstance(part, Text))
+    return structs.replace(ending, content=[Text("".join([start, *texts]))])

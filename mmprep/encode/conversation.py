@@ -76,6 +76,13 @@ def require_encodable(turns: Sequence[Turn], tools: Tools, model: Model, notes: 
         is_answer(turn) and (turn.tool_calls or turn.reasoning_content or _says_where(turn, model))
         for turn in turns
     ):
+        if any(turn.desirable is False for turn in turns):
+            raise BadSample(
+                "no_target",
+                "the answer is marked as undesirable (KTO), and every loss that mmprep's batches "
+                "feed would learn it; ingest with --where 'label == true' to train on the others, "
+                "or with --ignore label if it means something else, under the record's own key",
+            )
         raise BadSample("no_target", "there is no answer to train on; add an assistant turn")
     if len(turns) > 1 and any(turn.role == "document" for turn in turns):
         raise BadSample("bad_record", "a document stands among other turns; give it its own record")

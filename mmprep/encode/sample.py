@@ -47,7 +47,9 @@ def _encode_document(
     media: SampleMedia,
     notes: set[str],
 ) -> EncodedDocument:
-    shared = len(sample.messages) if role else 0  # Of a pair, only the endings are targets.
+    # Of a pair, only the endings are targets. They follow some turns, or else a part of the text.
+    continued = len(sample.continued_text()) if role else 0
+    shared = len(sample.messages) if role and not continued else 0
     given = turns = [replace(turn, train=False) for turn in turns[:shared]] + turns[shared:]
     tools = sample.tools or model.tools
     require_encodable(turns, tools, model, notes)
@@ -82,6 +84,8 @@ def _encode_document(
     if shared:
         context = [r.end for r in ranges if not any(r.turn is turn for turn in turns[-ending:])]
         target[: tokens.covering(*[max(context, default=0)] * 2)[0]] = False
+    elif continued:
+        target[: tokens.covering(*[ranges[0].content[0] + continued] * 2)[0]] = False
 
     arrays: dict[str, NDArray[Any]] = {
         "input_ids": tokens.ids,
