@@ -31,6 +31,7 @@ class IngestKeywords(RunKeywords, total=False):
     format: str | None
     column: str | Sequence[str]
     keep: str | Sequence[str]
+    ignore: str | Sequence[str]
     placeholders: bool
     user: str | Sequence[str]
     assistant: str | None

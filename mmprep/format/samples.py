@@ -1,6 +1,7 @@
 """The sample store: Parquet parts with one row per sample, and beside them any moved media."""
 
 import os.path
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby
 from operator import attrgetter
@@ -11,8 +12,9 @@ import numpy as np
 import pyarrow as pa
 
 from mmprep import storage
+from mmprep.format.manifest import CHANNELS, PAGES
 from mmprep.format.tables import ROW_GROUP, dump_table, open_table
-from mmprep.sample import MEDIA_TYPES, Sample, Turn, Video
+from mmprep.sample import MEDIA_TYPES, Audio, Image, Sample, Turn, Video
 
 _PLAIN = {"id": pa.string(), "source": pa.string(), "record": pa.int64()}
 # JSON text, so that a new kind of part or field needs no new Parquet schema.
@@ -42,6 +44,8 @@ class SampleTable:
         """By kind, the row of each media item."""
         self._video_bytes: list[int] = []
         """Of each video."""
+        self.requires = Counter[str]()
+        """How many media items need each feature of the format."""
 
     def add(self, samples: Sequence[Sample], sizes: Mapping[str, int]) -> None:
         """`sizes` are those of the media files, by path, as far as they are known."""
@@ -52,8 +56,15 @@ class SampleTable:
         for row, sample in enumerate(samples, self.count):
             for media in sample.media():
                 self._items[media.kind].append(row)
-                if type(media) is Video:
+                if type(media) is Image:
+                    if media.page:
+                        self.requires[PAGES] += 1
+                elif type(media) is Video:
                     self._video_bytes.append(min(_bytes_shown(media, sizes), _MOST_BYTES))
+                    if any(frame.page for frame in media.frames or ()):
+                        self.requires[PAGES] += 1
+                elif type(media) is Audio and (media.channels or media.channel is not None):
+                    self.requires[CHANNELS] += 1
         self.count += len(samples)
 
     def dump(self) -> memoryview:

@@ -16,14 +16,19 @@ TAR_KEY = "__key__"
 _OTHER_KEYS = {
     "id": (TAR_KEY,),
     "messages": ("conversations", "conversation"),
-    "system": ("system_prompt",),
-    "tools": ("functions",),
+    "system": ("system_prompt", "system_message", "system_instruction", "systeminstruction"),
+    "tools": ("functions", "toolconfig"),
     "instruction": ("prompt", "question", "query", "user"),
     "input": (),
     "output": ("response", "answer", "completion", "assistant"),
     "history": (),
-    "chosen": (),
-    "rejected": (),
+    "chosen": ("chosen_response", "chosen_messages", "preferred_output"),
+    "rejected": ("non_preferred_output",),
+    "rejected_response": (),
+    "rejected_messages": (),
+    "rejected_images": (),
+    "rejected_videos": (),
+    "rejected_audios": (),
     "caption": ("captions", "cap", "text", "txt", "transcript", "transcription", "sentence"),
     "image": (
         "rawbytes",
@@ -35,6 +40,7 @@ _OTHER_KEYS = {
         "jpg",
         "png",
         "webp",
+        "imgname",
     ),
     "images": ("image_paths",),
     "video": ("video_path", "video_file", "video_url", "mp4"),
@@ -70,9 +76,27 @@ _OTHER_KEYS = {
     "file_rejected": (),
     "extra": (),
 }
-SPELLINGS = {field: (field, *others) for field, others in _OTHER_KEYS.items()}
+_SIDE_KEYS = {
+    "answers": (),
+    "timestamps": ("timestamp",),
+    "kto_tag": ("desirable", "label"),
+    "reasoning_content": ("thinking",),
+    "page": ("page_number", "page_num", "page_no"),
+    "page_index": ("page_idx",),
+    "channel": ("channel_index", "channel_selector"),
+    **{f"{scope}_{edge}": () for scope in ("clip", "video", "audio") for edge in ("start", "end")},
+    "video_clip": (),
+    "audio_clip": (),
+}
+"""Fields that mean something only beside certain others, and are no sign of a record."""
+SPELLINGS = {field: (field, *others) for field, others in (_OTHER_KEYS | _SIDE_KEYS).items()}
 """Each field's keys. The first that has a value is read. The others count as unused."""
-FIELD_OF = {key: field for field, keys in SPELLINGS.items() for key in keys}
+FIELD_OF = {key: field for field in _OTHER_KEYS for key in SPELLINGS[field]}
+QUALIFIERS = frozenset(_SIDE_KEYS.keys() - {"answers"} | {"clip", "offset", "duration"})
+"""These are read after the dialect, whichever it is, if the sample has something for them."""
+OF_THE_ANSWER = ("kto_tag", "reasoning_content", "timestamps")
+"""The qualifiers whose keys may as well hold a text to train on."""
+_TARGETS = {key: field for field, keys in SPELLINGS.items() for key in keys}
 MEDIA_FIELDS = ("image", "images", "video", "videos", "audio", "audios", "speech", "tensor")
 TEXT_FIELDS = ("caption", "messages", "instruction", "output", "chosen", "text_list", "texts")
 
@@ -92,13 +116,23 @@ def plain_key(key: str) -> str:
     return re.sub(r"[\s-]+", "_", key.strip().lstrip("\ufeff")).lower()
 
 
+def parse_names(flags: Sequence[str]) -> dict[str, str]:
+    """The names that a repeatable flag lists, by their plain form.
+
+    >>> parse_names(["a, Start Time", "b"])
+    {'a': 'a', 'start_time': 'Start Time', 'b': 'b'}
+    """
+    names = (name.strip() for names in flags for name in names.split(","))
+    return {plain_key(name): name for name in names if name}
+
+
 def parse_columns(rules: Sequence[str]) -> ColumnMap:
     columns: ColumnMap = {}
     for rule in rules:
         target, equals, source = rule.partition("=")
         if not equals:
             raise SettingsError(f"--column {rule!r} is not TARGET=SOURCE, such as caption=title")
-        if (field := FIELD_OF.get(plain_key(target))) is None:
+        if (field := _TARGETS.get(plain_key(target))) is None:
             raise SettingsError(
                 f"--column {rule}: {target!r} is no field (the dataset's own name goes after the "
                 f"'='); {suggest(plain_key(target), SPELLINGS)}"

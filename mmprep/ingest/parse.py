@@ -32,7 +32,10 @@ class RecordParser:
     def parse(
         self, part: IngestPart, left_out: Counter[str] | None = None
     ) -> Iterator[ParsedRecord]:
-        """`left_out` counts the records that --where or --dedup leaves out, by cause."""
+        """`left_out` counts the records that --where or --dedup leaves out, by cause.
+
+        A row of timed captions gives a sample for each, all with the row's number.
+        """
         source, settings, where = part.chunk.source, self.settings, self.where
         file_name, edit = os.path.basename(source.name), self.recaptions.get(source.name)
         left_out = Counter() if left_out is None else left_out
@@ -45,18 +48,34 @@ class RecordParser:
                 continue
             sample = Sample(f"{file_name}:{number}", source.name, number, [])
             context = ParseContext(settings.placeholders, settings.box_units, settings.box_layout)
-            bad = record if isinstance(record, BadSample) else None
+            bad, pieces = record if isinstance(record, BadSample) else None, None
             if bad is None:
                 try:
                     if where and (failed := self._failed(as_object(record), cells)):
                         left_out[f"--where {failed.text}"] += 1
                         continue
-                    self.builder.read(record, sample, context, edit)
+                    pieces = self.builder.read(record, sample, context, edit)
                 except BadSample as error:
                     bad = error.with_traceback(None)
                 except Exception as error:
                     error.add_note(f"while working on {source.name}:{number}")
                     raise
+            if pieces:
+                yield from self._pieces(pieces, sample)
+            else:
+                yield sample, context, bad
+
+    def _pieces(self, pieces: list[dict[str, object]], row: Sample) -> Iterator[ParsedRecord]:
+        settings = self.settings
+        for place, piece in enumerate(pieces, 1):
+            sample, bad = Sample(row.id, row.source, row.record, []), None
+            context = ParseContext(settings.placeholders, settings.box_units, settings.box_layout)
+            try:
+                self.builder.read(piece, sample, context, None)
+            except BadSample as error:
+                bad = error.with_traceback(None)
+            sample.id += f"#{place}"
+            context.notes.add("timed caption, read as a record of its own")
             yield sample, context, bad
 
     def _failed(self, record: dict[str, object], cells: bool) -> WhereFilter | None:

@@ -56,6 +56,13 @@ class IngestSettings(Settings, frozen=True, kw_only=True):
         tuple[str, ...],
         Meta(description="Of the unused fields, keep only this one as an extra. Repeatable."),
     ] = ()
+    ignore: Annotated[
+        tuple[str, ...],
+        Meta(
+            description="A key that is only metadata, although its name says that it could change "
+            "what is trained or shown. Repeatable."
+        ),
+    ] = ()
     placeholders: Annotated[
         bool, Meta(description="Read <image>, <img src=...> and the like in prompts as media.")
     ] = True

@@ -9,7 +9,7 @@ from typing import Any
 
 from mmprep import storage
 from mmprep.errors import BadSample, RunError, SettingsError
-from mmprep.format.manifest import IngestManifest
+from mmprep.format.manifest import CHANNELS, PAGES, IngestManifest
 from mmprep.format.rejects import Reject
 from mmprep.format.samples import SampleTable
 from mmprep.ingest.dialects.builder import SampleBuilder
@@ -37,6 +37,12 @@ from mmprep.ingest.settings import IngestSettings
 from mmprep.jobs.output import PartOutput
 from mmprep.jobs.stage import Stage, StagePlan
 from mmprep.settings import suggest
+
+_NOTE_OF = {
+    PAGES: "image that is one page of its file",
+    CHANNELS: "sound that is one channel of its file, or a file for each channel",
+}
+"""The notes by which the parts tell `finish` what the manifest `requires`."""
 
 
 class IngestStage(Stage[IngestPart, IngestManifest]):
@@ -115,11 +121,12 @@ class IngestStage(Stage[IngestPart, IngestManifest]):
                         kept.append(sample)
                 table.add(kept, locator.sizes)
                 locator.sizes.clear()
-                out.advance(len(batch))
+                out.advance(len({sample.record for sample, _, _ in batch}))
             resolver.finish()
         tally = out.receipt.tally
         tally.unselected += left_out.total()
         tally.notes.update({LEFT_OUT + cause: count for cause, count in left_out.items()})
+        tally.notes.update({_NOTE_OF[feature]: count for feature, count in table.requires.items()})
         out.advance(left_out.total())
         if storage.version_of((source := part.chunk.source).stream.path) != source.version:
             raise RunError(f"{source.name} changed while it was read; run again with --overwrite")
@@ -147,7 +154,8 @@ class IngestStage(Stage[IngestPart, IngestManifest]):
                     )
 
     def finish(self, plan: StagePlan[IngestPart], **common: Any) -> IngestManifest:
-        return IngestManifest(**common, locations=list(self.locations))
+        requires = [feature for feature, note in _NOTE_OF.items() if note in common["notes"]]
+        return IngestManifest(**common, requires=requires, locations=list(self.locations))
 
     def advice(self, plan: StagePlan[IngestPart], rejects: Iterable[Reject]) -> list[str]:
         return advise(plan.parts, rejects, self._references, self._locator)

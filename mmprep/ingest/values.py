@@ -3,10 +3,12 @@
 import ast
 import io
 import math
+import re
 import reprlib
 import tokenize
 import warnings
 from collections.abc import Callable
+from decimal import Decimal
 from typing import Any
 
 import msgspec
@@ -190,6 +192,55 @@ def numbers(value: Any, count: int, what: str) -> list[float]:
 
 def is_number(value: Any) -> bool:
     return isinstance(value, int | float) and abs(value) < 1e15
+
+
+def as_number(value: Any) -> float | None:
+    """A number, also as a table's cell spells it. True and false are none."""
+    if type(value) is not float:
+        if type(value) not in _NUMERIC or (type(value) is str and value[:1].isalpha()):
+            return None
+        try:
+            value = float(value)
+        except (ValueError, OverflowError):
+            return None
+    return value if abs(value) < 1e15 else None
+
+
+_NUMERIC = (int, str, Decimal)
+_TRUTHS: dict[object, bool] = {"true": True, "false": False, 1: True, 0: False}
+
+
+def truth(value: Any) -> bool | None:
+    """
+    >>> [truth(value) for value in (True, "False", 0, "1.0", 0.5, "no idea")]
+    [True, False, False, True, None, None]
+    """
+    if type(value) is bool:
+        return value
+    if type(value) is str and value.strip().isalpha():
+        return _TRUTHS.get(value.strip().lower())
+    return _TRUTHS.get(as_number(value))
+
+
+_CLOCK = re.compile(r"(?:(\d{1,4}):)?(\d{1,4}):(\d\d(?:\.\d{1,9})?)")
+
+
+def seconds(value: Any) -> float | None:
+    """
+    >>> [seconds(value) for value in (2, "2.5", "2.5s", "1:01:02.5", "2020-01-01")]
+    [2.0, 2.5, 2.5, 3662.5, None]
+    """
+    if not isinstance(value, str):
+        return as_number(value)
+    if clock := _CLOCK.fullmatch(value.strip()):
+        return int(clock[1] or 0) * 3600 + int(clock[2]) * 60 + float(clock[3])
+    return as_number(value.removesuffix("s"))
+
+
+def text_list(value: Any) -> Any:
+    """A list of texts that was saved as one, as pandas saves lists. Anything else as it is."""
+    items = structured(value)
+    return items if isinstance(items, list) and all(type(i) is str for i in items) else value
 
 
 KINDS = {

@@ -34,8 +34,9 @@ def random_sample(draw, number, folder):
         return draw.choice(
             [
                 *[Text(text(), maybe((text(), text()), ()))] * 6,
-                file(Image, purpose=purpose),
-                file(Audio, clip=clip, purpose=purpose),
+                file(Image, purpose=purpose, page=maybe(2)),
+                file(Audio, clip=clip, purpose=purpose, channel=maybe(0)),
+                Audio(channels=[file(Audio), file(Audio)], clip=clip, channel=maybe(1)),
                 file(Video, clip=clip, fps=maybe(2.5)),
                 Video(frames=[file(Image), file(Image)], fps=maybe(2.0), clip=clip),
                 file(Tensor),
@@ -54,7 +55,9 @@ def random_sample(draw, number, folder):
         function = {"name": "f", "arguments": {"x": [text(), None]}}
         calls = maybe([{"type": "function", "function": function}]) if role == "assistant" else None
         content = [part() for _ in range(draw.randrange(0 if calls else 1, 4))]
-        return Turn(role, content, maybe(False, True), calls, maybe("c1"), maybe("n"), maybe("hm"))
+        verdict = maybe(draw.random() < 0.5) if role == "assistant" else None
+        train = verdict is not False and maybe(False, True)
+        return Turn(role, content, train, calls, maybe("c1"), maybe("n"), maybe("hm"), verdict)
 
     def turns(least=1):
         return [turn() for _ in range(draw.randrange(least, 4))]

@@ -29,6 +29,23 @@ def llava(*values, **fields):
     return {**fields, "conversations": turns}
 
 
+def said(*contents):
+    return [{"role": ("user", "assistant")[i % 2], "content": c} for i, c in enumerate(contents)]
+
+
+def supervision(text, start, duration):
+    place = {"id": "s", "recording_id": "r", "start": start, "duration": duration, "channel": 0}
+    return place | {"text": text, "language": "Welsh", "speaker": "ann"}
+
+
+def cut(sources=None, **fields):
+    """lhotse's cut of seconds 2 to 5, of a recording of 9."""
+    sources = sources or [{"type": "file", "channels": [0], "source": "a.wav"}]
+    recording = {"id": "r", "sources": sources, "sampling_rate": 16000, "duration": 9.0}
+    place = {"id": "c1", "start": 2.0, "duration": 3.0, "channel": 0, "type": "MonoCut"}
+    return place | {"supervisions": [supervision("Hello.", 0, 3)], "recording": recording} | fields
+
+
 def read(record, notes=None, **settings):
     """One record's sample, with its media paths as they are written."""
     settings = IngestSettings(**settings)
@@ -66,9 +83,12 @@ def _part(part):
     if part["type"] in ("box", "points"):
         more = "".join(f" {key}={part[key]}" for key in ("of", "units", "label") if key in part)
         return f"[{part['type']} {tuple(part[part['type']])}{more}]"
-    words = [os.path.basename(file["path"]) for file in part.get("frames", [part])]
+    words = [
+        os.path.basename(file.get("path", ""))
+        for file in part.get("frames") or part.get("channels", [part])
+    ]
     words += [f"clip={tuple(part['clip'])}"] if "clip" in part else []
-    words += [f"purpose={part['purpose']}"] if "purpose" in part else []
+    words += [f"{key}={part[key]}" for key in ("purpose", "page", "channel") if key in part]
     return f"[{part['type']} {' '.join(words)}]"
 
 
@@ -79,9 +99,13 @@ def outline(sample):
     for key in ("messages", "chosen", "rejected"):
         for turn in sample.get(key) or ():
             calls = [call["function"] for call in turn.get("tool_calls", ())]
-            parts = [*map(_part, turn["content"])]
+            parts = [f"[reasoning {turn[key]}]" for key in ["reasoning_content"] if key in turn]
+            parts += map(_part, turn["content"])
             parts += [f"[call {call['name']} {call['arguments']}]" for call in calls]
             side = "" if key == "messages" else f"{key} "
             switch = "" if turn.get("train", True) else ", not a target"
+            switch = {True: ", desirable", False: ", undesirable"}.get(
+                turn.get("desirable"), switch
+            )
             lines.append(f"{side}{turn['role']}{switch}: {' '.join(parts)}")
     return lines

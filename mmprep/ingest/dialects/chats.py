@@ -1,20 +1,24 @@
-"""Dialects of conversations: lists of turns, Alpaca's instructions, and preference pairs."""
+"""Dialects of conversations: lists of turns, and Alpaca's instructions."""
 
-import re
+from collections import Counter
 from itertools import zip_longest
 from typing import Any
 
 from mmprep.ingest.dialects.context import ParseContext
 from mmprep.ingest.dialects.grounding import read_box, read_points
-from mmprep.ingest.dialects.media import (
-    ListedMedia,
-    apply_clip,
-    fill_slots,
-    listed_media,
+from mmprep.ingest.dialects.media import ListedMedia, fill_slots, listed_media
+from mmprep.ingest.dialects.tools import read_tools
+from mmprep.ingest.dialects.turns import as_context, draft_turns, read_drafts, read_turns
+from mmprep.ingest.values import (
+    Fields,
+    bad_record,
+    brief,
+    is_turns,
+    structured,
+    text_list,
+    text_of,
 )
-from mmprep.ingest.dialects.turns import read_tools, read_turns
-from mmprep.ingest.values import Fields, bad_record, brief, is_turns, structured, text_of
-from mmprep.sample import Image, Media, Sample, Text, Turn, Video
+from mmprep.sample import Image, Sample, Text, Turn, Video
 
 _EXCHANGES = (
     ("input", "output"),
@@ -23,14 +27,15 @@ _EXCHANGES = (
     ("question", "answer"),
 )
 """The keys of a prompt and its answer, in lists that hold both in one item."""
-_TAG = re.compile(r"<\w+>|\s+")
 
 
 def read_messages(fields: Fields, sample: Sample, context: ParseContext) -> None:
     turns = fields["messages"]
     first = turns[0] if type(turns) is list else None
     if type(first) is not dict or not ("from" in first or "role" in first):
-        turns = _turn_list(turns, context)
+        turns = turn_list(turns, context)
+    if len(turns) == 1 and "system" not in fields:
+        turns = [_as_pretraining(turns[0])]
     _read_conversation(turns, fields, sample, context)
     messages = sample.messages
     if messages[0].role != "user" and any(key.lower() == "from" for key in turns[0]):
@@ -41,49 +46,49 @@ def read_messages(fields: Fields, sample: Sample, context: ParseContext) -> None
             context.notes.add("answer before the first prompt, dropped")
 
 
+def _as_pretraining(turn: Any) -> Any:
+    """ms-swift writes a plain text as an answer to nothing."""
+    match turn:
+        case {"role": "assistant", "content": str(), **others} if not any(others.values()):
+            return {**turn, "role": "document"}
+    return turn
+
+
 def read_alpaca(fields: Fields, sample: Sample, context: ParseContext) -> None:
-    answer = _turns_or_text(fields["output"], "assistant")
-    _read_conversation([*_prompt(fields), *answer], fields, sample, context)
+    if "answers" in fields:
+        best, *others = _answers(fields["answers"])
+        answer = [entry("assistant", [{"text": best, "alternatives": others}])]
+    else:
+        answer = turns_or_text(fields["output"], "assistant")
+    history, prompt = _history(fields), _question(fields)
+    if len(prompt) == 1:
+        _read_conversation([*history, *prompt, *answer], fields, sample, context)
+        return
+    # Answers within a prompt are context, as in TRL. Those of a history are targets.
+    listed = listed_media(fields, context)
+    before, asked, said = (draft_turns(turns, context) for turns in (history, prompt, answer))
+    as_context(asked)
+    sample.messages = read_drafts([*before, *asked, *said], listed, context)
+    add_record_fields(listed, fields, sample, context)
 
 
-def read_preference(fields: Fields, sample: Sample, context: ParseContext) -> None:
-    prompt = _turn_list(fields["messages"], context) if "messages" in fields else []
-    if not prompt and fields.keys() & {"instruction", "input"}:
-        prompt = _prompt(fields)
-    role = "assistant" if prompt else "document"
-    chosen, rejected = (_turns_or_text(fields[key], role) for key in ("chosen", "rejected"))
-    # Each side may be a whole conversation. A prompt beside those only repeats their start.
-    shared = 0
-    while shared + 1 < min(len(chosen), len(rejected)) and chosen[shared] == rejected[shared]:
-        shared += 1
-    if not prompt or _bare_text(prompt[0]) in filter(None, map(_bare_text, chosen[:shared])):
-        prompt, chosen, rejected = chosen[:shared], chosen[shared:], rejected[shared:]
-    elif len(prompt) > 1 and prompt[-1] == _turn("assistant", fields["chosen"]):
-        prompt = prompt[:-1]
-    elif shared and "messages" not in fields:
-        prompt, chosen, rejected = chosen[:shared], chosen[shared:], rejected[shared:]
-        context.notes.add("prompt beside two whole conversations, unused")
-    _read_conversation([*prompt, *chosen, *rejected], fields, sample, context)
-    turns, fork = sample.messages, -len(chosen) - len(rejected)
-    sample.messages = turns[:fork]
-    sample.chosen, sample.rejected = turns[fork : -len(rejected)], turns[-len(rejected) :]
-    if role == "document" and isinstance(fields["rejected"], str):  # Two captions of one picture.
-        sample.rejected[0].content[:0] = [p for p in turns[fork].content if isinstance(p, Media)]
+def _answers(value: Any) -> list[str]:
+    """Of DocVQA's and TextVQA's accepted answers, the one that most people gave comes first."""
+    items = value if isinstance(value := text_list(value), list) else [value]
+    if not items or not all(isinstance(item, str) and item for item in items):
+        raise bad_record(
+            f"the answers must be texts that are all right, not {brief(value)}; name the one to "
+            "train on, as in --column answer=answers.0.text, or write it with --assistant"
+        )
+    return [text for text, _ in Counter(items).most_common()]
 
 
-def _bare_text(turn: Any) -> str:
-    """A turn's text without tags or spaces, whatever the turn's form."""
-    content = turn.get("content") or turn.get("value") if isinstance(turn, dict) else turn
-    parts = content if isinstance(content, list) else [content]
-    texts = (part.get("text") if isinstance(part, dict) else part for part in parts)
-    return _TAG.sub("", "".join(text for text in texts if isinstance(text, str)))
-
-
-def _turn(role: str, content: Any) -> dict[str, Any]:
+def entry(role: str, content: Any) -> dict[str, Any]:
+    """A turn as a record would write it."""
     return {"role": role, "content": content}
 
 
-def _turn_list(value: Any, context: ParseContext) -> list[Any]:
+def turn_list(value: Any, context: ParseContext) -> list[Any]:
     turns = structured(value)
     if isinstance(turns, dict) and all(isinstance(column, list) for column in turns.values()):
         # Older versions of `datasets` save a list of objects as an object of lists.
@@ -100,30 +105,49 @@ def _exchange(item: Any, context: ParseContext) -> list[Any]:
     for keys in _EXCHANGES if isinstance(item, dict) and not is_turns(item) else ():
         if item.keys() >= set(keys):
             context.note_unused("turn", item, ("system", *keys))
-            system = [_turn("system", item["system"])] if item.get("system") else []
-            return [*system, _turn("user", item[keys[0]]), _turn("assistant", item[keys[1]])]
+            system = [entry("system", item["system"])] if item.get("system") else []
+            return [*system, entry("user", item[keys[0]]), entry("assistant", item[keys[1]])]
     return [item]
 
 
-def _turns_or_text(value: Any, role: str) -> list[Any]:
-    if is_turns(value):
+def turns_or_text(value: Any, role: str) -> list[Any]:
+    if type(value) is str and (not value.startswith("[{") or not _spells_turns(value, role)):
+        return [entry(role, value)]
+    if is_turns(value := structured(value)):
         return value if isinstance(value, list) else [value]
-    return [_turn(role, text_of(value, "a prompt or an answer"))]
+    return [entry(role, text_of(value, "a prompt or an answer"))]
 
 
-def _prompt(fields: Fields) -> list[Any]:
-    turns = []
-    history = structured(fields.get("history") or [])
+def _spells_turns(text: str, role: str) -> bool:
+    """Whether it is their JSON. A whole dialogue in an answer may be what the prompt asks for."""
+    turns = structured(text)
+    if not (is_turns(turns) and all(turn.keys() & {"content", "value"} for turn in turns)):
+        return False
+    return role != "assistant" or (turns[0].get("role") or turns[0].get("from")) in (role, "gpt")
+
+
+def prompt_of(fields: Fields) -> list[Any]:
+    return [*_history(fields), *_question(fields)]
+
+
+def _history(fields: Fields) -> list[Any]:
+    if "history" not in fields:
+        return []
+    turns, history = [], structured(fields["history"])
     for exchange in history if isinstance(history, list) else [history]:
         if isinstance(exchange, dict):
             turns.append(exchange)
         elif isinstance(exchange, list) and len(exchange) == 2:
-            turns += [_turn("user", exchange[0]), _turn("assistant", exchange[1])]
+            turns += [entry("user", exchange[0]), entry("assistant", exchange[1])]
         else:
             raise bad_record(f"'history' must list [prompt, answer] pairs, not {brief(exchange)}")
-    if "input" not in fields and "instruction" in fields:
-        return turns + _turns_or_text(fields["instruction"], "user")
-    return [*turns, _turn("user", question_of(fields))]
+    return turns
+
+
+def _question(fields: Fields) -> list[Any]:
+    if "input" in fields and "instruction" in fields:
+        return [entry("user", question_of(fields))]
+    return turns_or_text(fields.get("instruction", fields.get("input")), "user")
 
 
 def question_of(fields: Fields) -> str:
@@ -144,23 +168,39 @@ def add_record_fields(
 ) -> None:
     """Add to the sample's turns what the record holds beside them."""
     messages = sample.messages
-    fill_slots(messages, listed)
+    # A template's values are only ever text.
+    fill_slots(messages, listed, context.placeholders and "record" not in fields)
     if _RARE.isdisjoint(fields):
         return
-    if system := text_of(fields.get("system", ""), "'system'"):
-        first = Turn("system", [Text(system)])
-        if messages[0] != first:
+    if "system" in fields:
+        first = _system(fields["system"], context)
+        if (messages[0].role, messages[0].content) != (first.role, first.content):
             messages.insert(0, first)
     sample.tools = read_tools(fields.get("tools", ""))
-    if "clip" in fields:
-        apply_clip(fields["clip"], list(sample.media()))
     for key, read in (("box", read_box), ("point", read_points)):
         if key in fields:
             shown = [t for t in messages if any(isinstance(p, Image | Video) for p in t.content)]
             if not shown:
-                raise bad_record(f"there is a {key!r} but no image; add one, or --column {key}=")
+                raise bad_record(f"there is a {key!r} but no image; add one, or --ignore {key}")
             declared = bool(context.box_units or context.box_layout)
             shown[0].content.append(read(fields[key], context, check=declared))
 
 
-_RARE = frozenset(("system", "tools", "clip", "box", "point"))
+_RARE = frozenset(("system", "tools", "box", "point"))
+
+
+def _system(value: Any, context: ParseContext) -> Turn:
+    """From a text, Anthropic's and Bedrock's list of blocks, or Gemini's turn."""
+    if isinstance(value, str) and '"text"' in value and value.startswith(('[{"', '{"')):
+        value = held if _is_blocks(held := structured(value)) else value  # A table's cell.
+    if not isinstance(value, list | dict):
+        return Turn("system", [Text(text_of(value, "'system'"))])
+    is_turn = isinstance(value, dict) and ("parts" in value or "content" in value)
+    turn = {**value, "role": "system"} if is_turn else entry("system", value)  # type: ignore[dict-item]
+    fill_slots(turns := read_turns([turn], {}, context), {})  # The listed media has been placed.
+    return turns[-1]
+
+
+def _is_blocks(value: Any) -> bool:
+    blocks = value.get("parts") if isinstance(value, dict) else value
+    return isinstance(blocks, list) and all(isinstance(b, dict) and "text" in b for b in blocks)

@@ -1,16 +1,19 @@
 """The table of dialects, and detecting a record's dialect and fields from its keys."""
 
 import difflib
+import re
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
 from mmprep.errors import SettingsError
-from mmprep.ingest.dialects.chats import read_alpaca, read_messages, read_preference
+from mmprep.ingest.dialects.chats import read_alpaca, read_messages
 from mmprep.ingest.dialects.context import ParseContext
 from mmprep.ingest.dialects.documents import read_caption, read_interleaved, read_mmc4
+from mmprep.ingest.dialects.pairs import REJECTED_MEDIA, read_preference, read_rejected
 from mmprep.ingest.fields import (
     FIELD_OF,
     MEDIA_FIELDS,
+    QUALIFIERS,
     SPELLINGS,
     TAR_KEY,
     TEXT_FIELDS,
@@ -36,30 +39,35 @@ class Dialect:
     """Detected only in records that hold no other text, which could be a prompt or a caption."""
 
     def fields(self) -> set[str]:
-        return {"id", "extra", *self.takes}.union(*self.choices())
+        return {"id", "extra", *QUALIFIERS, *self.takes}.union(*self.choices())
 
     def choices(self) -> list[tuple[str, ...]]:
         return [(need,) if isinstance(need, str) else need for need in self.needs]
 
 
-_CHAT = ("system", "tools", "clip", "box", "point", "file", *MEDIA_FIELDS)
-_PROMPT = ("instruction", "input", "history")
+_CHAT = ("system", "tools", "box", "point", "file", *MEDIA_FIELDS)
+_ASKED = ("instruction", "input")
+_PROMPT = (*_ASKED, "history")
 _FILES = (*MEDIA_FIELDS, "file", "url")
-_GENERATION = ("clip", "src_video", "src_video_mask", "src_ref_images", "file_rejected")
+_REJECTED = ("rejected_response", "rejected_messages", *REJECTED_MEDIA)
+_GENERATION = ("src_video", "src_video_mask", "src_ref_images", "file_rejected")
 
 DIALECTS = {
     "preference": Dialect(read_preference, ("chosen", "rejected"), ("messages", *_PROMPT, *_CHAT)),
+    "rejected": Dialect(read_rejected, (("messages", "output"), _REJECTED), (*_PROMPT, *_CHAT)),
     "messages": Dialect(read_messages, ("messages",), _CHAT),
     "mmc4": Dialect(read_mmc4, ("text_list",), ("image_info",)),
     "interleaved": Dialect(read_interleaved, ("texts",), ("images",)),
-    "alpaca": Dialect(read_alpaca, (("instruction", "input"), "output"), (*_PROMPT, *_CHAT)),
-    "webvid": Dialect(read_caption, ("contenturl", "name"), (*MEDIA_FIELDS, "file", "clip")),
-    "segment": Dialect(read_caption, ("audio", "offset", "caption"), ("duration",)),
+    "alpaca": Dialect(read_alpaca, (_ASKED, ("output", "answers")), (*_PROMPT, *_CHAT)),
+    "webvid": Dialect(read_caption, ("contenturl", "name"), (*MEDIA_FIELDS, "file")),
+    "segment": Dialect(read_caption, ("audio", "offset", "caption"), MEDIA_FIELDS),
     "caption": Dialect(read_caption, (_FILES, "caption"), _GENERATION),
     "text": Dialect(read_caption, ("caption",)),
     "media": Dialect(read_caption, (_FILES,), _GENERATION, bare=True),
 }
 """A record is read as the first that fits."""
+
+_NAME_OF = {id(dialect): name for name, dialect in DIALECTS.items()}
 
 _ALIASES = {
     **dict.fromkeys(["conversations", "llava", "sharegpt", "openai"], "messages"),
@@ -75,6 +83,7 @@ def dialect_named(name: str) -> str:
 
 _LAST_RESORTS = ("file", "contenturl", "url")
 """Each names the media only if no earlier field does. Otherwise it says where that came from."""
+_EITHER = (("output", "answers"), ("rejected_messages", "rejected_response"))
 
 
 @dataclass(frozen=True)
@@ -89,11 +98,15 @@ class RecordSchema:
     paths: list[tuple[str, list[FieldPath]]]
     """Each field that --column gathers from several keys, or from within one."""
     unused: list[str]
+    """The keys that the dialect does not read. The qualifiers' are among them."""
     needs_no_text: bool
     """Whether unused text rules out the dialect."""
     notes: frozenset[str] = frozenset()
     maybe_file: str | None = None
     """A key that is read as the `file` only if its value is the name of some media."""
+    qualifiers: Sequence[tuple[str, FieldPath]] = ()
+    detected: str | None = None
+    """The dialect's name, unless a flag has chosen it."""
 
 
 def detect_schema(
@@ -102,10 +115,15 @@ def detect_schema(
     columns: ColumnMap,
     only: str | None,
     given: Dialect | None = None,
+    ignored: Collection[str] = (),
 ) -> RecordSchema:
     """`empty` are those of the keys that have no value. A `given` dialect fits any record."""
     present = [key for key in keys if key not in empty]
-    paths = _field_paths(present, columns)
+    paths = _field_paths(present, columns, ignored)
+    _add_stand_ins(paths, [key for key in present if plain_key(key) not in ignored], columns)
+    if "offset" not in paths:  # Alone, a duration only describes the file.
+        paths.pop("duration", None)
+    qualifiers = [(field, found[0]) for field, found in paths.items() if field in QUALIFIERS]
     names = [only] if only else list(DIALECTS)
     fitting = [
         DIALECTS[name]
@@ -128,7 +146,7 @@ def detect_schema(
     }
     if dialect is None or (needs_no_text and blank.intersection(TEXT_FIELDS)):
         id_keys = [("id", key) for key, steps in paths.get("id", ()) if not steps]
-        return RecordSchema(None, problem, id_keys, [], [], False)
+        return RecordSchema(None, problem, id_keys, [], [], False, qualifiers=qualifiers)
 
     notes = {
         f"--column {field} is no field of the record's dialect"
@@ -137,7 +155,12 @@ def detect_schema(
     for source in (source for mapped_keys in columns.values() for source in mapped_keys):
         if not path_to(source, keys):
             notes.add(f"without the key {source!r} that --column names")
-    paths = {field: found for field, found in paths.items() if field in dialect.fields()}
+    paths = {
+        field: found for field, found in paths.items() if field in dialect.fields() - QUALIFIERS
+    }
+    for first, second in _EITHER:
+        if first in paths and second in paths:
+            del paths[first if second in columns else second]
     sources = [field for field in (*MEDIA_FIELDS, *_LAST_RESORTS) if field in paths]
     for field in sources[1:]:
         if field in _LAST_RESORTS and field not in columns:
@@ -158,10 +181,14 @@ def detect_schema(
         needs_no_text,
         frozenset(notes),
         direct.get("file") if "system" in dialect.takes and "file" not in columns else None,
+        qualifiers,
+        None if only or given or "caption" in columns else _NAME_OF[id(dialect)],
     )
 
 
-def _field_paths(keys: Sequence[str], columns: ColumnMap) -> dict[str, list[FieldPath]]:
+def _field_paths(
+    keys: Sequence[str], columns: ColumnMap, ignored: Collection[str]
+) -> dict[str, list[FieldPath]]:
     paths = {}
     for field, sources in columns.items():
         if found := [path for source in sources if (path := path_to(source, keys))]:
@@ -170,16 +197,58 @@ def _field_paths(keys: Sequence[str], columns: ColumnMap) -> dict[str, list[Fiel
     by_name = {plain_key(key): key for key in reversed(keys) if key not in taken}
     by_name.update({key: key for key in keys if key in FIELD_OF and key not in taken})
     for field, spellings in SPELLINGS.items():
-        spelt = [by_name[name] for name in spellings if name in by_name]
+        spelt = [by_name[name] for name in spellings if name in by_name and name not in ignored]
         if spelt and not {field, f"{field}s", field.removesuffix("s")} & columns.keys():
             paths[field] = [(spelt[0], ())]
     return paths
+
+
+def _add_stand_ins(
+    paths: dict[str, list[FieldPath]], keys: Sequence[str], columns: ColumnMap
+) -> None:
+    """Keys that stand for a field only in one layout, and are metadata anywhere else."""
+    taken = {key for field in columns for key, _ in paths.get(field, ())}
+    by_name = {plain_key(key): key for key in keys if key not in taken}
+
+    def stand_in(field: str, *names: str) -> bool:
+        found = [(by_name[name], ()) for name in names if name in by_name]
+        if not found or field in paths or field in columns:
+            return False
+        paths[field] = [*found]
+        return True
+
+    if "chosen" in paths and "rejected" not in paths:
+        stand_in("rejected", "rejected_response")  # axolotl
+        stand_in("rejected", "rejected_messages")  # LLaMA-Factory
+    if "audio" in paths and "output" in paths and "input" not in paths:
+        stand_in("instruction", "context")  # NeMo
+    asks_of_image = "query" in by_name and "image" in paths
+    if asks_of_image and "output" not in paths and stand_in("answers", "label"):  # ChartQA
+        paths.pop("kto_tag", None)
+    if paths.keys().isdisjoint(TEXT_FIELDS):
+        stand_in("messages", "contents")  # Gemini
+        numbered = (name for name in by_name if re.fullmatch(r"caption_?\d{1,3}", name))
+        stand_in("caption", *sorted(numbered, key=lambda name: (len(name), name)))  # Clotho
+
+
+_UNREADABLE = {
+    "input_ids": "is tokenised already, and mmprep needs its text; decode it",
+    "completions": "has several completions or steps, each with its own label, which mmprep "
+    "cannot train on; write one answer, or a pair as 'chosen' and 'rejected'",
+    "segments": "has 'segments' in place of turns, and mmprep can train only on whole turns; "
+    "write them as 'messages'",
+    "target_filepath": "has a sound as its target, and only text can be one; give it a transcript",
+}
+"""Layouts of other trainers that no flag can read, by a key that gives them away."""
 
 
 def _no_dialect_message(
     keys: Sequence[str], empty: Collection[str], fields: Collection[str], names: Sequence[str]
 ) -> str:
     """The keys seen, and the dialects that they come nearest to."""
+    for key in keys:
+        if why := _UNREADABLE.get(plain_key(key)):
+            return f"the record {why}. It has the keys {_listing(keys)}"
     others = [key for key in keys[:100] if plain_key(key) not in FIELD_OF]
 
     def likeness(choice: tuple[str, ...]) -> float:
@@ -194,7 +263,7 @@ def _no_dialect_message(
     scores = {}
     for name in names:
         each = [likeness(choice) for choice in DIALECTS[name].choices()]
-        if not DIALECTS[name].bare or len(names) == 1:
+        if not (DIALECTS[name].bare or name == "rejected") or len(names) == 1:
             scores[name] = sum(each) / len(each) + 0.01 * (
                 name in ("messages", "alpaca", "caption")
             )
@@ -205,12 +274,13 @@ def _no_dialect_message(
     blank = f", and nothing in {_listing(empty)}" if empty else ""
     return (
         f"the record fits no dialect: it has the keys {_listing(keys)}{blank}. Nearest: "
-        f"{'; '.join(nearest)}. Fill in the field, or map it with --column TARGET=SOURCE"
+        f"{'; '.join(nearest)}. Fill in the field, map it with --column TARGET=SOURCE, or write a "
+        "question and its answer with --user '{KEY}' --assistant '{KEY}'"
     )
 
 
 def _either(choice: tuple[str, ...]) -> str:
-    if len(choice) > 2:
+    if choice == _FILES:
         return "'image', 'video' or 'audio'"
     return "'messages' or 'conversations'" if choice == ("messages",) else repr(choice[0])
 

@@ -6,14 +6,13 @@ from typing import Any
 from mmprep.ingest.dialects.chats import read_messages
 from mmprep.ingest.dialects.context import ParseContext
 from mmprep.ingest.dialects.media import (
-    apply_clip,
     by_suffix,
     fill_slots,
     items_of,
     listed_media,
     split_placeholders,
 )
-from mmprep.ingest.values import Fields, bad_record, brief, numbers, structured, text_of
+from mmprep.ingest.values import Fields, bad_record, brief, structured, text_of
 from mmprep.sample import AnyMedia, Image, Part, Purpose, Sample, Text, Turn
 
 _CONDITIONS: dict[str, tuple[Purpose, str]] = {
@@ -38,8 +37,9 @@ def read_caption(fields: Fields, sample: Sample, context: ParseContext) -> None:
     if len(captions) == 1 and listed and (_LISTS & fields.keys() or captions[0].startswith(_OPENS)):
         turn.content = split_placeholders(captions[0], listed, context)
     fill_slots([turn], listed)
-    after = max((i + 1 for i, part in enumerate(turn.content) if type(part) is not Text), default=0)
-    turn.content[after:after] = _conditions(fields, context)
+    if not fields.keys().isdisjoint(_CONDITIONS):
+        after = max((i for i, p in enumerate(turn.content, 1) if type(p) is not Text), default=0)
+        turn.content[after:after] = _conditions(fields, context)
     if not turn.content:
         raise bad_record("the record has neither text nor media; fill it in or remove it")
     if not captions:
@@ -48,17 +48,6 @@ def read_caption(fields: Fields, sample: Sample, context: ParseContext) -> None:
     if other := fields.get("file_rejected"):
         worse = Turn("document", [by_suffix(other, context, "video"), *text])
         sample.messages, sample.chosen, sample.rejected = [], [turn], [worse]
-    if "clip" in fields:
-        apply_clip(fields["clip"], list(sample.media()))
-    elif "offset" in fields:
-        apply_segment(fields, sample)
-
-
-def apply_segment(fields: Fields, sample: Sample) -> None:
-    """NeMo's manifests of speech."""
-    times = f"[{fields['offset']}, {fields.get('duration', 0)}]"
-    start, length = numbers(times, 2, "'offset' and 'duration' must be seconds")
-    apply_clip([start, start + length if length else None], list(sample.media()))
 
 
 _LISTS = {"images", "videos", "audios"}
@@ -67,7 +56,15 @@ _OPENS = ("<image>", "<video>", "<audio>", "<sound>")
 
 
 def _captions(value: Any) -> list[str]:
-    texts = [text_of(text, "a caption") for text in (value if isinstance(value, list) else [value])]
+    if type(value) is str and value:
+        return [value]
+    items = value if isinstance(value, list) else [value]
+    if items and isinstance(items[0], dict):
+        raise bad_record(
+            f"a caption is the object {brief(items[0])}; name its text with --column "
+            "caption=KEY.INNER, and any [start, end] with --column timestamps=KEY.INNER"
+        )
+    texts = [text_of(text, "a caption") for text in items if text is not None]
     return [text for text in texts if text]
 
 

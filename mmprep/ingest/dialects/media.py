@@ -12,8 +12,6 @@ from mmprep.ingest.values import (
     Fields,
     TarMedia,
     bad_record,
-    brief,
-    is_number,
     kind_of,
     structured,
     suffix_of,
@@ -25,7 +23,6 @@ from mmprep.sample import (
     Image,
     Media,
     Text,
-    TimeRange,
     Turn,
     Video,
 )
@@ -39,6 +36,7 @@ _FIELD_KINDS = {
 }
 _UNTYPED = (("file", "image"), ("url", "image"), ("contenturl", "video"))
 """Fields whose media is of the kind that its name shows, or else of this one."""
+_OTHER_FIELDS = frozenset(["channels", *dict(_UNTYPED)])
 
 
 def items_of(value: Any) -> list[Any]:
@@ -64,6 +62,14 @@ def video_of(item: Any, context: ParseContext) -> Video:
     return context.media(Video, item)
 
 
+def recording_of(files: list[Any], context: ParseContext) -> Audio:
+    """From one file for each channel."""
+    channels = [context.media(Audio, file) for file in files]
+    if not channels or any(file.clip or file.channel is not None for file in channels):
+        raise bad_record("a recording's 'channels' must be whole files; cut the recording itself")
+    return Audio(channels=channels)
+
+
 def by_suffix(item: Any, context: ParseContext, default: str) -> AnyMedia:
     """Media of the kind that its suffix shows, for a field that can hold any kind."""
     if isinstance(item, list):
@@ -76,7 +82,12 @@ def by_suffix(item: Any, context: ParseContext, default: str) -> AnyMedia:
 def listed_media(fields: Fields, context: ParseContext) -> ListedMedia:
     listed: ListedMedia = {}
     for field, value in fields.items():
-        if (kind := _FIELD_KINDS.get(field)) is None or not (items := items_of(value)):
+        if (kind := _FIELD_KINDS.get(field)) is None:
+            continue
+        if field == "image" and type(value) is str and value[0] != "[":  # The usual record.
+            listed.setdefault(kind, []).append(context.media(Image, value))
+            continue
+        if not (items := items_of(value)):
             continue
         # Some converters write the same files under two keys.
         if field != kind and items == items_of(fields.get(kind)):
@@ -90,33 +101,16 @@ def listed_media(fields: Fields, context: ParseContext) -> ListedMedia:
             media.append(context.media(MEDIA_TYPES.get(kind, Audio), item))
             if kind == "speech":
                 media[-1].purpose = "speech"
+    if _OTHER_FIELDS.isdisjoint(fields):
+        return listed
+    if "channels" in fields:
+        listed.setdefault("audio", []).append(recording_of(fields["channels"], context))
     for key, default in _UNTYPED:
         if key in fields:
             for item in items_of(fields[key]):
                 found = by_suffix(item, context, default)
                 listed.setdefault(found.kind, []).append(found)
     return listed
-
-
-def clip_of(value: Any) -> TimeRange:
-    match structured(value):
-        case [start, end] if is_number(start) and start >= 0:
-            if end is None or (is_number(end) and end > start):
-                return float(start), None if end is None else float(end)
-    raise bad_record(
-        f"a clip must be [start, end] in seconds, not {brief(value)}; correct it, or add "
-        "--column clip= if the field means something else"
-    )
-
-
-def apply_clip(value: Any, media: list[AnyMedia]) -> None:
-    """Set the clip of the videos, or of the sounds if there is no video."""
-    timed: list[Video | Audio] = [item for item in media if isinstance(item, Video)]
-    timed = timed or [item for item in media if isinstance(item, Audio)]
-    if not timed:
-        raise bad_record("there is a 'clip' but no video or sound; add --column clip= to ignore it")
-    for item in timed:
-        item.clip = clip_of(value)
 
 
 _TAG_KINDS = {
@@ -198,8 +192,11 @@ def slots_in(turns: Sequence[Turn]) -> list[tuple[list[Any], int, MediaPlacehold
     return slots
 
 
-def fill_slots(turns: Sequence[Turn], listed: ListedMedia) -> None:
-    """Replace the slots in `turns`. Media without any placeholder opens the first prompt."""
+def fill_slots(turns: Sequence[Turn], listed: ListedMedia, tags_count: bool = False) -> None:
+    """Replace the slots in `turns`. Media without any placeholder opens the first prompt.
+
+    With `tags_count`, not if an answer or a system prompt has a tag for it.
+    """
     slots = slots_in(turns)
     if len(slots) == 1 == len(listed):  # The usual record.
         content, place, slot = slots[0]
@@ -220,15 +217,32 @@ def fill_slots(turns: Sequence[Turn], listed: ListedMedia) -> None:
     for content, place, slot in slots:
         content[place] = listed[slot.kind][(slot.number or 0) - 1]
     if unplaced:
+        if tags_count:
+            _require_untagged(turns, {media.kind for media in unplaced})
         prompts = [turn for turn in turns if turn.role in ("user", "document")]
         if not prompts:
             raise BadSample("bad_record", "media is listed but no turn is the user's; add one")
         prompts[0].content[:0] = unplaced
 
 
+def _require_untagged(turns: Sequence[Turn], kinds: set[str]) -> None:
+    for turn in turns:
+        for part in turn.content if turn.role in ("assistant", "system") else ():
+            for kind in kinds:
+                if type(part) is Text and f"<{kind}>" in part.text:
+                    raise BadSample(
+                        "placeholder_mismatch",
+                        f"the only <{kind}> is in the {turn.role}'s turn, and listed media goes "
+                        "only into prompts; move the tag, or add --no-placeholders if it is text",
+                    )
+
+
 def _reconciled(listed: ListedMedia, slots: Sequence[MediaPlaceholder]) -> ListedMedia:
     """Give each slot the kind that the record means by it."""
     marked = {slot.kind for slot in slots}
+    match listed.get("audio"):  # In NeMo's prompts, each file of a list may have a place.
+        case [Audio(channels=[*files])] if sum(slot.kind == "audio" for slot in slots) > 1:
+            listed = {**listed, "audio": [*files]}
     sounds, speech = ([item.path for item in listed.get(k, ())] for k in ("audio", "speech"))
     if sounds == speech and all(sounds) and not marked >= {"audio", "speech"}:
         listed = {kind: media for kind, media in listed.items() if kind != "speech"}

@@ -15,10 +15,17 @@ from mmprep.errors import BadSample, SettingsError
 from mmprep.ingest.dialects.chats import add_record_fields, question_of
 from mmprep.ingest.dialects.context import ParseContext
 from mmprep.ingest.dialects.detect import Dialect, RecordSchema
-from mmprep.ingest.dialects.documents import apply_segment
 from mmprep.ingest.dialects.grounding import add_text, read_box, read_points
 from mmprep.ingest.dialects.media import ListedMedia, listed_media, split_placeholders
-from mmprep.ingest.fields import MEDIA_FIELDS, SPELLINGS, ColumnMap, FieldLookup, path_to, plain_key
+from mmprep.ingest.fields import (
+    MEDIA_FIELDS,
+    OF_THE_ANSWER,
+    SPELLINGS,
+    ColumnMap,
+    FieldLookup,
+    path_to,
+    plain_key,
+)
 from mmprep.ingest.settings import IngestSettings
 from mmprep.ingest.values import Fields, bad_record, brief, json_value, structured, text_of
 from mmprep.sample import Sample, Text, Turn
@@ -218,8 +225,7 @@ class PromptTemplate:
         return parts
 
 
-_TAKEN = (*MEDIA_FIELDS, "file", "url", "contenturl", "system", "tools", "clip")
-_SOUNDS = ("audio", "audios", "file", "url")
+_TAKEN = (*MEDIA_FIELDS, "file", "url", "contenturl", "system", "tools")
 
 
 class PromptDialect:
@@ -234,7 +240,7 @@ class PromptDialect:
         if settings.format == "text":  # Then a URL or a path only says where the text came from.
             takes = tuple(field for field in takes if field not in ("file", "url"))
         takes += () if self._answer else ("output", "caption")
-        self.dialect = Dialect(self.read, (), (*takes, "offset", "duration"))
+        self.dialect = Dialect(self.read, (), takes)
 
     def narrowed(
         self, schema: RecordSchema, keys: list[str], columns: ColumnMap, keep: Collection[str]
@@ -242,19 +248,22 @@ class PromptDialect:
         """Without the fields that `read` has no use for, nor the extras that a template shows."""
         shown = {path[0] for lookup in self.lookups if (path := path_to(lookup.name, keys))}
         taken = dict(schema.keys)
-        fields = taken.keys() | dict(schema.paths)
         idle = set()
         # A caption must not stand in for an answer that is blank, nor answer a prompt about itself.
         answers = (path_to(column, keys) for column in columns.get("output", SPELLINGS["output"]))
         if "caption" not in columns and (any(answers) or taken.get("caption") in shown):
             idle.add("caption")
-        if "offset" not in fields or "clip" in fields or fields.isdisjoint(_SOUNDS):
-            idle |= {"offset", "duration"}
         unused = [*schema.unused, *(key for field, key in schema.keys if field in idle)]
         return replace(
             schema,
             keys=[(field, key) for field, key in schema.keys if field not in idle],
             unused=[key for key in unused if key not in shown or plain_key(key) in keep],
+            # What a template shows is text, and no verdict on the answer or its reasoning.
+            qualifiers=[
+                (field, path)
+                for field, path in schema.qualifiers
+                if field in columns or path[0] not in shown or field not in OF_THE_ANSWER
+            ],
         )
 
     def read(self, fields: Fields, sample: Sample, context: ParseContext) -> None:
@@ -277,8 +286,6 @@ class PromptDialect:
             )
         sample.messages = [Turn("user", asked), Turn("assistant", answer)]
         add_record_fields(listed, fields, sample, context)
-        if "offset" in fields and "clip" not in fields and "audio" in listed:
-            apply_segment(fields, sample)
 
     def _drawn(self, sample: Sample) -> PromptTemplate:
         """The record's prompt. The draw ignores the file's folder, so that the data can move."""

@@ -1,26 +1,23 @@
-"""A conversation's turns, with their typed content parts and tool calls.
+"""A conversation's turns: who speaks, what is trained, and which entries make one turn.
 
-A turn has `role` and `content`, or `from` and `value`. Parts are read as Hugging Face, OpenAI,
-Qwen, XTuner and mmprep itself write them.
+A turn has `role` and `content`, `from` and `value`, or `role` and `parts`. It is first drafted,
+with its content still as it is written, so that two conversations can be compared.
 """
 
 import json
 from collections.abc import Sequence
-from typing import Any, get_args
+from typing import Any
 
 from mmprep.errors import BadSample
+from mmprep.ingest.dialects.blocks import OF_THE_TURN, plain_block, present
 from mmprep.ingest.dialects.context import ParseContext
-from mmprep.ingest.dialects.grounding import PART_TYPES, read_grounding_part
-from mmprep.ingest.dialects.media import (
-    ListedMedia,
-    MediaPlaceholder,
-    clip_of,
-    split_placeholders,
-    video_of,
-)
+from mmprep.ingest.dialects.media import ListedMedia, split_placeholders
+from mmprep.ingest.dialects.parts import are_plain, is_kind, is_part, read_parts, spelt_parts
+from mmprep.ingest.dialects.selection import SELECTING_KEYS
+from mmprep.ingest.dialects.tools import read_calls
 from mmprep.ingest.fields import plain_key
-from mmprep.ingest.values import bad_record, brief, is_number, json_value, structured, text_of
-from mmprep.sample import MEDIA_TYPES, AnyMedia, Audio, Media, Purpose, Role, Text, Turn, Video
+from mmprep.ingest.values import bad_record, brief, json_value, text_of, truth
+from mmprep.sample import Role, Text, Turn
 
 _NAMES: dict[Role, tuple[str, ...]] = {
     "system": ("system", "developer"),
@@ -34,19 +31,30 @@ _CALLS = ("function_call", "tool_call")
 """Speakers whose text is a call by the assistant."""
 _PROMPTS = ("user", "tool", "document")
 """An answer or a system prompt that mentions <image> is only talking about it."""
-_SWITCHES = ("train", "loss", "weight")
+_CLOSERS = ("]", "}")
+"""A text that ends in one may be the JSON of its parts."""
+_CONTENT = ("content", "value", "text", "parts")
+_SWIFT_SWITCHES = frozenset(["loss", "loss_scale"])
+_SWITCHES = _SWIFT_SWITCHES.union(
+    ["train", "training", "trainable", "weight", "loss_weight"],
+    ["loss_mask", "step_loss_mask", "masked"],
+)
+_REASONING = ("reasoning_content", "thinking", "reasoning")
+_VERDICTS = ("desirable", "kto_tag", "label")
+_OPTIONAL = _SWITCHES | {*_REASONING, *_VERDICTS, "type", "channel"}
+_USUAL = {"recipient": "all", "type": "message"}
 
 
 def read_turns(turns: Sequence[Any], listed: ListedMedia, context: ParseContext) -> list[Turn]:
     """Their content may still hold slots."""
-    result = []
-    for turn in turns:
-        try:  # The usual turn: a known speaker, a text and nothing else.
+    result, known = [], len(context.references)
+    for turn in turns:  # Most datasets have only plain texts, for which drafts cost a tenth.
+        try:
             role = _ROLES[turn.get("from") or turn["role"]]
             text = turn.get("value") or turn["content"]
         except (KeyError, TypeError, AttributeError):
             break
-        if type(text) is not str or len(turn) != 2:
+        if type(text) is not str or len(turn) != 2 or text.endswith(_CLOSERS):
             break
         placed = role in _PROMPTS and "<" in text
         result.append(
@@ -54,22 +62,110 @@ def read_turns(turns: Sequence[Any], listed: ListedMedia, context: ParseContext)
         )
     else:
         return result
-    fields = [_fields(turn) for turn in turns]
-    names = [_speaker(turn_fields) for turn_fields in fields]
-    roles = _roles(names, context)
-    for i in range(len(result), len(turns)):
-        result.append(_turn(fields[i], roles[i], names[i] in _CALLS, listed, context))
-    return result
+    del context.references[known:]
+    return read_drafts(draft_turns(turns, context), listed, context)
 
 
-def _fields(turn: Any) -> dict[str, Any]:
+def read_drafts(drafts: list[Turn], listed: ListedMedia, context: ParseContext) -> list[Turn]:
+    """Replaces the content of each by its parts."""
+    for turn in drafts:
+        content: Any = turn.content
+        if type(content) is not str:
+            turn.content = read_parts(content, turn.role in _PROMPTS, listed, context)
+        elif "<" in content and turn.role in _PROMPTS:
+            turn.content = split_placeholders(content, listed, context)
+        else:
+            turn.content = [Text(content)]
+    return drafts
+
+
+def draft_turns(turns: Sequence[Any], context: ParseContext) -> list[Turn]:
+    """The `content` of a draft is a text, or a list of parts as `plain_block` gives them."""
+    drafts = []
+    for turn in turns:
+        try:  # The usual turn: a known speaker, a text or plain parts, and nothing else.
+            role = _ROLES[turn.get("from") or turn["role"]]
+            content = turn.get("value") or turn["content"]
+        except (KeyError, TypeError, AttributeError):
+            break
+        if len(turn) != 2:
+            break
+        if type(content) is str:
+            if content.endswith(_CLOSERS) and "type" in content:
+                break
+        elif not are_plain(content):
+            break
+        drafts.append(Turn(role, content))
+    else:
+        return drafts
+    return _draft_entries(turns, context)
+
+
+def _draft_entries(turns: Sequence[Any], context: ParseContext) -> list[Turn]:
+    entries = [_fields(turn, context) for turn in turns]
+    names = [_speaker(fields) for fields in entries]
+    drafts: list[Turn] = []
+    was_call = was_typed = was_swift = False
+    for fields, name, role in zip(entries, names, _roles(names, context), strict=True):
+        is_call, is_typed = name in _CALLS, is_kind(fields.get("type"))
+        is_swift = not _SWIFT_SWITCHES.isdisjoint(fields)
+        # As in ms-swift, the first of several calls says whether they are trained.
+        inherited = drafts[-1].train if is_call and was_call else True
+        first, *others = _drafts(fields, role, is_call, inherited, context)
+        follows = bool(drafts) and drafts[-1].role == first.role != "tool"
+        if follows and is_call:
+            _join(drafts[-1], first, "")
+        elif follows and is_typed and was_typed:  # NeMo gives each part an entry of its own.
+            _join(drafts[-1], first, " ")
+        elif (
+            follows
+            and role == "assistant"
+            and (is_swift or was_swift)
+            and not drafts[-1].tool_calls
+        ):
+            _join(drafts[-1], first, "")
+        else:
+            drafts.append(first)
+        drafts += others
+        was_call, was_typed, was_swift = is_call, is_typed, is_swift
+    return drafts
+
+
+def _join(turn: Turn, more: Turn, space: str) -> None:
+    if (turn.train, turn.desirable) != (more.train, more.desirable):
+        raise _partly_trained()
+    before: Any = turn.content
+    after: Any = more.content
+    if isinstance(before, str) and isinstance(after, str):
+        content: Any = before + space + after
+    elif before and after:
+        content = [*_as_parts(before), *_as_parts(after)]
+        if isinstance(content[seam := len(_as_parts(before)) - 1], str) and isinstance(after, str):
+            content[seam:] = [content[seam] + space + after]
+    else:
+        content = before or after
+    turn.content = content
+    turn.tool_calls = [*(turn.tool_calls or ()), *(more.tool_calls or ())] or None
+    thoughts = filter(None, (turn.reasoning_content, more.reasoning_content))
+    turn.reasoning_content = "".join(thoughts) or None
+
+
+def _as_parts(content: Any) -> list[Any]:
+    return content if isinstance(content, list) else [content]
+
+
+def _fields(turn: Any, context: ParseContext) -> dict[str, Any]:
     if not isinstance(turn, dict):
         raise bad_record(f"a turn must be an object with a role and content, not {brief(turn)}")
-    return {plain_key(key): value for key, value in turn.items() if value is not None}
+    fields = present(turn)
+    context.drop_ignored(fields, _OPTIONAL)
+    return fields
 
 
 def _speaker(fields: dict[str, Any]) -> str:
     name = fields.pop("role", None) or fields.pop("from", None)
+    if not name and "parts" in fields:
+        return "user"  # Gemini's default.
     if not isinstance(name, str):
         raise bad_record(f"a turn needs 'role' or 'from', but has the keys {brief(list(fields))}")
     return plain_key(name)
@@ -92,36 +188,69 @@ def _roles(names: Sequence[str], context: ParseContext) -> list[Role]:
 _PAIR: tuple[Role, Role] = ("user", "assistant")
 
 
-def _turn(
-    fields: dict[str, Any], role: Role, is_call: bool, listed: ListedMedia, context: ParseContext
-) -> Turn:
-    content = next((fields.pop(key) for key in ("content", "value", "text") if key in fields), None)
+def _drafts(
+    fields: dict[str, Any], role: Role, is_call: bool, trains: bool, context: ParseContext
+) -> list[Turn]:
+    """One entry's turn, after those of any results of tools among its blocks."""
+    key = next(filter(fields.get, _CONTENT), None) or next((k for k in _CONTENT if k in fields), "")
+    content = fields.pop(key, None)
+    turn, results = Turn(role, [], trains), list[Turn]()
+    if not (fields or is_call) and type(content) is str and not spelt_parts(content):
+        turn.content = content  # type: ignore[assignment]
+        return [turn]
+
     calls = fields.pop("tool_calls", None) or fields.pop("function_call", None)
     if is_call:
         calls, content = calls or content, content if calls else None
-    turn = Turn(role, [], _trains(fields), read_calls(calls or []) or None)
-    if turn.tool_calls and role != "assistant":
-        raise bad_record(f"a {role} turn has tool calls; only the assistant's may")
-    if role == "tool" and not _is_content(content):
+    turn.tool_calls = read_calls(calls) if calls else []
+    switch = _switch(fields)
+    if "type" in fields and not is_call:
+        content = _typed(content, fields, role)
+    if role == "tool" and key != "parts" and not _is_content(content):
         content = json.dumps(json_value(content), ensure_ascii=False)  # A tool's result, as data.
-    if isinstance(content, dict):
-        content = [content]
-    if isinstance(content, list) and content:
-        turn.content = read_parts(content, role in _PROMPTS, listed, context)
-    elif isinstance(content, str) and (content or not turn.tool_calls):
-        turn.content = (
-            split_placeholders(content, listed, context) if role in _PROMPTS else [Text(content)]
-        )
-    elif content not in (None, "", []) or not turn.tool_calls:
+    elif isinstance(content, str) and role != "tool" and (parts := spelt_parts(content)):
+        context.notes.add("content that is the JSON text of its parts, parsed")
+        content = parts
+    blocks = [*_reasoning(fields), *([content] if isinstance(content, dict) else [])]
+    blocks += content if isinstance(content, list) else []
+    parts, switches = _sort_blocks(blocks, turn, results, context)
+    if isinstance(content, str) and (content or not turn.tool_calls):
+        turn.content = content  # type: ignore[assignment]
+        switches.add(None)
+    elif parts:
+        turn.content = parts
+    elif not isinstance(content, str | list | dict | None) or not (
+        turn.tool_calls or turn.reasoning_content or results
+    ):
+        context.note_unused("turn", fields)  # Such a key may be where its content is.
         raise bad_record(
             f"a {role} turn's 'content' or 'value' must be text or a list of parts, "
             f"not {brief(content)}"
         )
-    for key in ("tool_call_id", "name", "reasoning_content"):
-        if key in fields:
-            setattr(turn, key, text_of(fields.pop(key), f"a turn's {key!r}") or None)
-    context.note_unused("turn", fields)
-    return turn
+    if turn.tool_calls and role != "assistant":
+        raise bad_record(f"a {role} turn has tool calls; only the assistant's may")
+    turn.tool_calls = turn.tool_calls or None
+    _set_train(turn, {switch if each is None else each for each in switches or {None}})
+    if fields:
+        _read_labels(turn, fields, context)
+    return [*results, turn] if turn.content or not results else results
+
+
+def _typed(content: Any, fields: dict[str, Any], role: Role) -> Any:
+    """NeMo's turns have a `type`, and the `value` of a sound is its path."""
+    name = plain_key(str(fields["type"]))
+    if not is_part({"type": name}):
+        return content
+    del fields["type"]
+    if name == "text" or not isinstance(content, str):
+        return content
+    if role == "assistant" and is_kind(name):
+        raise bad_record(
+            f"an answer is the {name} {brief(content)}, and only text can be a target; give its "
+            "transcript or description as the answer"
+        )
+    selecting = {key: fields.pop(key) for key in SELECTING_KEYS & fields.keys()}
+    return [{"type": name, "value": content, **selecting}]
 
 
 def _is_content(value: Any) -> bool:
@@ -129,181 +258,128 @@ def _is_content(value: Any) -> bool:
     return value is None or isinstance(value, str) or all(map(is_part, parts))
 
 
-def _trains(fields: dict[str, Any]) -> bool:
-    values = {key: fields.pop(key) for key in _SWITCHES if key in fields}
-    for key, value in values.items():
-        if value not in (0, 1):
-            raise bad_record(f"a turn's {key!r} must be true, false, 0 or 1, not {brief(value)}")
-    return all(values.values())
+def _reasoning(fields: dict[str, Any]) -> list[Any]:
+    """As blocks. In axolotl it may be a list of text parts, each with its own switch."""
+    key = next(filter(fields.get, _REASONING), None)
+    if key is None or isinstance(value := fields.pop(key), bool):
+        return []
+    for other in _REASONING:  # Some servers give it under two keys.
+        if fields.get(other) == value:
+            del fields[other]
+    items = (item if isinstance(item, dict) else {"text": item} for item in _as_parts(value))
+    return [{**item, "type": "reasoning"} for item in items]
 
 
-_KINDS = {
-    name: kind
-    for kind in (*MEDIA_TYPES, "text")
-    for name in (kind, f"{kind}_url", f"input_{kind}", f"output_{kind}")
-}
-_XTUNER = ("<IMG_CONTEXT>", "<VIDEO_CONTEXT>")
+def _sort_blocks(
+    blocks: list[Any], turn: Turn, results: list[Turn], context: ParseContext
+) -> tuple[list[Any], set[bool | None]]:
+    """Gives `turn` its reasoning and calls. Returns its parts, and the switches of its blocks."""
+    parts, switches = list[Any](), set[bool | None]()
+    called = False
+    for block in map(plain_block, blocks):
+        name = block.get("type") if isinstance(block, dict) else None
+        if isinstance(block, dict) and not _SWITCHES.isdisjoint(block):
+            context.drop_ignored(block, _SWITCHES)
+            switches.add(_switch(block))
+        elif name != "tool_result":
+            switches.add(None)
+        if (called and name != "tool_call") or (parts and name in ("reasoning", "tool_result")):
+            raise bad_record(
+                "a turn's blocks are in an order that chat templates cannot write; put results of "
+                "tools and reasoning first, and calls last"
+            )
+        if name not in OF_THE_TURN:
+            parts.append(block)
+            continue
+        del block["type"]
+        if name == "tool_result":
+            results += _drafts(present(block), "tool", False, True, context)
+            continue
+        if name == "reasoning":
+            text = text_of(block.pop("text"), "reasoning")
+            turn.reasoning_content = (turn.reasoning_content or "") + text or None
+        else:
+            turn.tool_calls = [*(turn.tool_calls or ()), *read_calls(block.pop("call"))]
+            called = True
+        context.note_unused("part", block)
+    return parts, switches
 
 
-def read_parts(
-    parts: list[Any], is_prompt: bool, listed: ListedMedia, context: ParseContext
-) -> list[Any]:
-    """Typed text is literal, unless a placeholder in it is what places some media."""
-    content = [_part(part, context) for part in parts]
-    texts = [part.text for part in content if isinstance(part, Text)]
-    if not (is_prompt and context.placeholders and any("<" in text for text in texts)):
-        return content
-    media = [part for part in content if isinstance(part, Media)]
-    if not media:
-        search = listed and not any(isinstance(part, MediaPlaceholder) for part in content)
-        return _split(content, listed, context) if search else content
-    if any(isinstance(part, dict) and (part.get("path") or part.get("frames")) for part in parts):
-        return content  # mmprep's own form, in which order alone counts.
-
-    by_kind: ListedMedia = {}
-    for item in media:
-        by_kind.setdefault(item.kind, []).append(item)  # type: ignore[arg-type]
-    pieces = _split([part for part in content if not isinstance(part, Media)], by_kind, context)
-    marked = [part.kind for part in pieces if isinstance(part, MediaPlaceholder)]
-    if sorted(marked) == sorted(item.kind for item in media):
-        return [
-            by_kind[part.kind].pop(0) if isinstance(part, MediaPlaceholder) else part
-            for part in pieces
-        ]
-    if any(mark in text for text in texts for mark in _XTUNER):
-        raise BadSample(
-            "placeholder_mismatch",
-            f"a turn has {len(marked)} placeholder(s) but {len(media)} media part(s); make them "
-            "agree in number and kind",
-        )
-    return content
+def _switch(fields: dict[str, Any]) -> bool | None:
+    """Whether a turn or a part says that it is trained. Removes the keys that say so."""
+    said = set()
+    for key in sorted(_SWITCHES & fields.keys()):
+        if (value := fields.pop(key)) == "" or value != value:
+            continue
+        if (on := truth(value)) is None:
+            raise bad_record(
+                f"a turn's {key!r} must be true, false, 0 or 1, not {brief(value)}, since mmprep "
+                f"cannot weight an answer's loss yet; round it, or add --ignore {key} to train on "
+                "all answers alike"
+            )
+        said.add(on != (key == "masked"))
+    return all(said) if said else None
 
 
-def is_part(value: Any) -> bool:
-    return isinstance(value, dict) and value.get("type") in (*_KINDS, *PART_TYPES)
-
-
-def _split(content: list[Any], listed: ListedMedia, context: ParseContext) -> list[Any]:
-    pieces = (
-        split_placeholders(p.text, listed, context) if isinstance(p, Text) else [p] for p in content
-    )
-    return [part for piece in pieces for part in piece]
-
-
-def _part(part: Any, context: ParseContext) -> Any:
-    if isinstance(part, str):
-        return Text(part)
-    if not isinstance(part, dict):
-        raise _unreadable(part)
-    # In Parquet, each part has the keys of all the others too.
-    fields = {plain_key(key): value for key, value in part.items() if value is not None}
-    name = fields.pop("type", None) or next((key for key in fields if key in _KINDS), None)
-    name = plain_key(name) if isinstance(name, str) else None
-    result: Any
-    if name is not None and name in PART_TYPES:
-        result = read_grounding_part(name, fields, context)
-    elif name is None or name not in _KINDS:
-        raise _unreadable(part)
-    elif _KINDS[name] == "text":
-        others = fields.pop("alternatives", [])
-        texts = [fields.pop("text", None), *(others if isinstance(others, list) else [others])]
-        first, *rest = (text_of(text, "a text part") for text in texts)
-        result = Text(first, tuple(rest))
+def _set_train(turn: Turn, switches: set[bool | None]) -> None:
+    if turn.role not in ("assistant", "document"):
+        if True in switches:
+            raise bad_record(
+                f"a {turn.role} turn is marked as trained, and mmprep trains on the answers or on "
+                "all turns; remove the mark, and encode with --targets all if it is meant"
+            )
+        turn.train = False not in switches
+    elif len(trained := {turn.train if each is None else each for each in switches}) > 1:
+        raise _partly_trained()
     else:
-        result = _media(name, fields, context)
-    context.note_unused("part", fields)
-    return result
+        turn.train = trained.pop()
 
 
-def _media(name: str, fields: dict[str, Any], context: ParseContext) -> AnyMedia | MediaPlaceholder:
-    """Removes from `fields` those that it reads."""
-    kind, is_native = _KINDS[name], "path" in fields
-    for key in (name, f"{kind}_url", "source"):
-        if isinstance(inner := fields.get(key), dict) and "bytes" not in inner:
-            del fields[key]
-            fields.update({k: v for k, v in inner.items() if v is not None and k != "type"})
-    key = next((k for k in ("path", name, kind, f"{kind}_url", "url", "frames") if k in fields), "")
-    if key:
-        value = fields.pop(key)
-    elif "data" in fields or "base64" in fields:
-        value = {"bytes": fields.pop("data", None) or fields.pop("base64", None)}
-        fields.pop("format", None), fields.pop("media_type", None)
-    elif "file_id" in fields:
-        raise bad_record(
-            "a part names an uploaded file by 'file_id'; give its path or data instead"
-        )
-    else:
-        return MediaPlaceholder(kind)
-
-    media: AnyMedia
-    if kind == "video":
-        media = video_of(value, context)
-        if media.frames:
-            for frame, written in zip(media.frames, value, strict=True):
-                if isinstance(written, dict):
-                    _set_range(frame, dict(written))
-        # Beside a video file, Qwen's `fps` is a rate to sample at, not that of the frames.
-        keys = ["processed_fps", "sample_fps"] + ["fps"] * bool(is_native or media.frames)
-        if (rate := next((fields.pop(k) for k in keys if k in fields), None)) is not None:
-            if not (is_number(rate) and rate > 0):
-                raise bad_record(f"a frame rate must be a number above 0, not {brief(rate)}")
-            media.fps = float(rate)
-    else:
-        media = context.media(MEDIA_TYPES[kind], value)
-    _set_range(media, fields)
-    if isinstance(media, Video | Audio):
-        start, end = fields.pop(f"{kind}_start", None), fields.pop(f"{kind}_end", None)
-        if "clip" in fields or start or end is not None:
-            media.clip = clip_of(fields.pop("clip", [start or 0, end]))
-    if fields.get("purpose") in get_args(Purpose):
-        media.purpose = fields.pop("purpose")
-    return media
-
-
-def _set_range(media: Media, fields: dict[str, Any]) -> None:
-    # Without a size it could be seconds, unless it points into a Kaldi archive.
-    in_bytes = "size" in fields or media.path.endswith(".ark")
-    if type(offset := fields.get("offset")) is not int or not in_bytes:
-        return
-    media.offset, media.size = fields.pop("offset"), fields.pop("size", None)
-    media.digest = text_of(fields.pop("digest", ""), "a digest") or None
-    sized = media.size is None or (type(media.size) is int and 0 < media.size < 1 << 62)
-    if not (sized and 0 <= offset < 1 << 62):
-        raise bad_record("a part's 'offset' and 'size' must be numbers of bytes; correct them")
-
-
-def _unreadable(part: Any) -> BadSample:
+def _partly_trained() -> BadSample:
     return bad_record(
-        f"cannot read the part {brief(part)}; write {{'type': 'text', 'text': ...}} or "
-        "{'type': 'image', 'path': ...}, and likewise for video and audio"
+        "a part of one answer is trained and another is not, which mmprep cannot do yet; give "
+        "them the same 'train', 'loss' or 'weight', or add --ignore with that key to train on all"
     )
 
 
-def read_tools(value: Any) -> list[dict[str, Any]] | None:
-    tools = structured(value)
-    if tools in ("", []):
-        return None
-    if not (isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)):
-        raise bad_record(f"'tools' must be a list of definitions, or its JSON, not {brief(value)}")
-    return json_value(tools)  # type: ignore[no-any-return]
+def _read_labels(turn: Turn, fields: dict[str, Any], context: ParseContext) -> None:
+    for key in ("tool_call_id", "name"):
+        if key in fields:
+            setattr(turn, key, text_of(fields.pop(key), f"a turn's {key!r}") or None)
+    for key in _VERDICTS if turn.role == "assistant" else ():
+        if truth(fields.get(key)) is not None:
+            judge(turn, fields.pop(key))
+    if fields.get("channel") in ("analysis", "commentary"):
+        raise bad_record(
+            f"a turn is in Harmony's channel {fields['channel']!r}, so it is no answer; write it "
+            "as the next answer's 'thinking' or 'tool_calls'"
+        )
+    for key, value in _USUAL.items():
+        if fields.get(key) == value:
+            del fields[key]
+    context.note_unused("turn", fields)
+    if fields and context.has_timed_media():
+        context.require_harmless("timed turn", fields)
 
 
-def read_calls(value: Any) -> list[dict[str, Any]]:
-    """From OpenAI's `tool_calls` or `function_call`, or the text of a ShareGPT `function_call`."""
-    calls = structured(value.strip() if isinstance(value, str) else value)
-    return [_call(call) for call in (calls if isinstance(calls, list) else [calls])]
+def judge(answer: Turn, tag: Any) -> None:
+    """KTO's verdict."""
+    if (desirable := truth(tag)) is None:
+        raise bad_record(f"a 'kto_tag' must be true, false, 0 or 1, not {brief(tag)}; correct it")
+    answer.desirable = desirable and answer.desirable is not False
+    answer.train = answer.train and desirable
 
 
-def _call(call: Any) -> dict[str, Any]:
-    function = (call.get("function") or call) if isinstance(call, dict) else None
-    if isinstance(function, dict) and isinstance(function.get("name"), str):
-        # OpenAI gives the arguments as JSON text, which a template would quote once more.
-        arguments = structured(function.get("arguments") or function.get("parameters") or {})
-        if isinstance(arguments, dict):
-            named = {"name": function["name"], "arguments": json_value(arguments)}
-            call_id = {"id": json_value(call["id"])} if call.get("id") is not None else {}
-            return {**call_id, "type": "function", "function": named}
-    raise bad_record(
-        f"cannot read the tool call {brief(call)}; give it a 'name', and 'arguments' as an object "
-        "or its JSON"
-    )
+def last_prompt(turns: Sequence[Turn]) -> int:
+    """How many turns there are up to the last that is not the assistant's."""
+    return max((n for n, turn in enumerate(turns, 1) if turn.role != "assistant"), default=0)
+
+
+def only_last_answer(turns: Sequence[Turn]) -> None:
+    as_context(turns[: last_prompt(turns)])
+
+
+def as_context(turns: Sequence[Turn]) -> None:
+    for turn in turns:
+        if turn.role == "assistant":
+            turn.train = False

@@ -5,7 +5,8 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
-from itertools import accumulate, pairwise
+from itertools import accumulate, groupby, pairwise
+from operator import itemgetter
 
 import msgspec
 import numpy as np
@@ -65,17 +66,26 @@ def _keys(
     part: IngestPart, parser: RecordParser, locator: MediaLocator, identify: MediaIdentity
 ) -> Iterator[tuple[int, bytes]]:
     """Each record's position among the part's rows, and its key."""
-    places, left_out = list[int](), Counter[str]()
+    places, left_out, rows = list[int](), Counter[str](), 0
 
     def records() -> Iterator[ParsedRecord]:
-        for number, parsed in enumerate(parser.parse(part, left_out)):
-            places.append(number + left_out.total())
-            yield parsed
+        nonlocal rows
+        for _, samples in groupby(parser.parse(part, left_out), lambda parsed: parsed[0].record):
+            place, rows = rows + left_out.total(), rows + 1
+            for parsed in samples:
+                places.append(place)
+                yield parsed
 
-    key = partial(_key, locator=locator, identify=identify)
-    for batch in batches(records()):
-        yield from zip(places, storage.each(key, batch, locator.roots[0]), strict=True)
-        places.clear()
+    def sample_keys() -> Iterator[tuple[int, bytes]]:
+        key = partial(_key, locator=locator, identify=identify)
+        for batch in batches(records()):
+            yield from zip(places, storage.each(key, batch, locator.roots[0]), strict=True)
+            places.clear()
+
+    # A row of timed captions has several samples, and is a repeat only as a whole.
+    for place, found in groupby(sample_keys(), itemgetter(0)):
+        keys = b"".join(key for _, key in found)
+        yield place, keys if len(keys) <= 16 else hashlib.blake2b(keys, digest_size=16).digest()
 
 
 def _key(parsed: ParsedRecord, locator: MediaLocator, identify: MediaIdentity) -> bytes:

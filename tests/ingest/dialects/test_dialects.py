@@ -3,7 +3,7 @@ import pytest
 from mmprep.errors import BadSample, SettingsError
 from mmprep.sample import Audio, Image, Points, Text, Video
 from tests.support.pipeline import chat, ingest, rejects, write_jsonl
-from tests.support.samples import ingested, llava, outline, read
+from tests.support.samples import ingested, llava, outline, read, said
 
 A, B, V = Image("a"), Image("b"), Video("v")
 SPEECH = Audio("s", purpose="speech")
@@ -172,10 +172,6 @@ def test_tool_calls_take_the_form_that_templates_expect(turn):
     assert (answer.role, answer.content, answer.tool_calls) == ("assistant", [], [call])
 
 
-def said(*texts):
-    return [{"role": ("user", "assistant")[i % 2], "content": t} for i, t in enumerate(texts)]
-
-
 QA = ["user: q", "assistant: 4"]
 GOOD, BAD = said("<image>q", "good"), said("<image>q", "bad")
 
@@ -263,10 +259,9 @@ def test_a_wrong_column_rule_is_refused(column, message):
 @pytest.mark.parametrize(
     ("record", "settings", "note"),
     [
-        ({"text": "x", "pic": "a.jpg"}, {}, "try --column image=pic"),
         ({"text": "x", "image": ""}, {}, "caption without its media"),
         ({"text": "x", "image": "a"}, {"column": "image=pics"}, "without the key 'pics'"),
-        ({"text": "x", "video": {"path": "v", "start": 1}}, {}, "unused media field 'start'"),
+        ({"text": "x", "video": {"path": "v", "codec": 1}}, {}, "unused media field 'codec'"),
     ],
 )
 def test_what_may_be_a_misreading_is_noted(record, settings, note):
