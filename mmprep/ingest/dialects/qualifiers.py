@@ -34,13 +34,13 @@ def qualify(given: Fields, named: Collection[str], sample: Sample, context: Pars
             read(field, given, field in named, sample, context)
 
 
-def _verdict(field: str, given: Fields, named: bool, sample: Sample, _: ParseContext) -> None:
+def _verdict(field: str, given: Fields, named: bool, sample: Sample, context: ParseContext) -> None:
     # A `label` of 0 or 1 may as well be a class.
     if not named and (truth(given[field]) is None or as_number(given[field]) is not None):
         return
     if answer := _last_answer(sample):
         only_last_answer(sample.messages)
-        judge(answer, given.pop(field))
+        judge(answer, given.pop(field), context)
     elif named and not truth(given[field]):
         raise bad_record("there is a 'kto_tag', but no lone answer at the end for it to judge")
 

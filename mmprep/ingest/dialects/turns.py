@@ -348,7 +348,7 @@ def _read_labels(turn: Turn, fields: dict[str, Any], context: ParseContext) -> N
             setattr(turn, key, text_of(fields.pop(key), f"a turn's {key!r}") or None)
     for key in _VERDICTS if turn.role == "assistant" else ():
         if truth(fields.get(key)) is not None:
-            judge(turn, fields.pop(key))
+            judge(turn, fields.pop(key), context)
     if fields.get("channel") in ("analysis", "commentary"):
         raise bad_record(
             f"a turn is in Harmony's channel {fields['channel']!r}, so it is no answer; write it "
@@ -362,12 +362,13 @@ def _read_labels(turn: Turn, fields: dict[str, Any], context: ParseContext) -> N
         context.require_harmless("timed turn", fields)
 
 
-def judge(answer: Turn, tag: Any) -> None:
+def judge(answer: Turn, tag: Any, context: ParseContext) -> None:
     """KTO's verdict."""
     if (desirable := truth(tag)) is None:
         raise bad_record(f"a 'kto_tag' must be true, false, 0 or 1, not {brief(tag)}; correct it")
     answer.desirable = desirable and answer.desirable is not False
     answer.train = answer.train and desirable
+    context.notes.add(f"{'desirable' if desirable else 'undesirable'} answer (KTO)")
 
 
 def last_prompt(turns: Sequence[Turn]) -> int:

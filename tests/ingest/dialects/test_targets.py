@@ -69,7 +69,8 @@ def test_a_fractional_weight_is_refused_by_name_unless_it_is_ignored(key):
     ],
 )
 def test_an_undesirable_answer_is_kept_as_such_and_is_no_target(record, settings):
-    sample = read(record, **settings)
+    sample = read(record, notes := set(), **settings)
+    assert "undesirable answer (KTO)" in notes
     assert outline(sample) == [Q, "assistant, undesirable: a"]
     assert not sample.messages[-1].train
 
