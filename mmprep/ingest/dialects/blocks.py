@@ -11,12 +11,12 @@ from typing import Any
 from mmprep.ingest.fields import plain_key
 from mmprep.ingest.values import as_number, bad_record, brief, json_value, kind_of
 
-Block = dict[str, Any]
+ContentBlock = dict[str, Any]
 
 OF_THE_TURN = ("reasoning", "tool_call", "tool_result")
 
 
-def present(fields: dict[str, Any]) -> Block:
+def present(fields: dict[str, Any]) -> ContentBlock:
     """With plain keys. In Parquet, each object has the keys of all the others too, as nulls."""
     return {plain_key(key): value for key, value in fields.items() if value is not None}
 
@@ -41,21 +41,21 @@ def plain_block(block: Any) -> Any:
     return fields
 
 
-def _take(fields: Block, *keys: str) -> Any:
+def _take(fields: ContentBlock, *keys: str) -> Any:
     return next((fields.pop(key) for key in keys if key in fields), None)
 
 
-def _reasoning(fields: Block) -> Block:
+def _reasoning(fields: ContentBlock) -> ContentBlock:
     text = _take(fields, "thinking", "reasoning", "text", "value")
     return {**fields, "type": "reasoning", "text": text}
 
 
-def _tool_use(fields: Block) -> Block:
+def _tool_use(fields: ContentBlock) -> ContentBlock:
     call = {key: fields.pop(key) for key in ("id", "name", "input") if key in fields}
     return {**fields, "type": "tool_call", "call": call}
 
 
-def _tool_call(fields: Block) -> Block:
+def _tool_call(fields: ContentBlock) -> ContentBlock:
     call = _take(fields, "value", "tool_call", "text")
     return (
         {**fields, "type": "tool_call", "call": call}
@@ -64,23 +64,23 @@ def _tool_call(fields: Block) -> Block:
     )
 
 
-def _tool_result(fields: Block) -> Block:
+def _tool_result(fields: ContentBlock) -> ContentBlock:
     call = _take(fields, "tool_use_id")
     return {**fields, "tool_call_id": call, "content": fields.get("content") or ""}
 
 
-def _document(fields: Block, *_: Block) -> Block:
+def _document(fields: ContentBlock, *_: ContentBlock) -> ContentBlock:
     raise bad_record(
         f"a part is a document or another file, {brief(fields)}, and a model is shown only text, "
         "images, videos and sounds; write each page as {'type': 'image', 'path': ..., 'page': N}"
     )
 
 
-def _hidden(_: Block) -> Block:
+def _hidden(_: ContentBlock) -> ContentBlock:
     raise bad_record("the answer's reasoning is encrypted, so it cannot be trained; remove it")
 
 
-BY_TYPE: dict[str, Callable[[Block], Block]] = {
+BY_TYPE: dict[str, Callable[[ContentBlock], ContentBlock]] = {
     "thinking": _reasoning,
     "reasoning": _reasoning,
     "redacted_thinking": _hidden,
@@ -93,13 +93,13 @@ BY_TYPE: dict[str, Callable[[Block], Block]] = {
 }
 
 
-def _camel(fields: Any) -> Block:
+def _camel(fields: Any) -> ContentBlock:
     """Gemini takes both `fileUri` and `file_uri`."""
     items = present(fields).items() if isinstance(fields, dict) else ()
     return {key.replace("_", ""): value for key, value in items}
 
 
-def _gemini_media(given: Block, rest: Block) -> Block:
+def _gemini_media(given: ContentBlock, rest: ContentBlock) -> ContentBlock:
     inner = _camel(given)
     kind = str(inner.get("mimetype", "")).partition("/")[0].lower()
     kind = kind or kind_of(str(inner.get("fileuri", ""))) or ""
@@ -124,13 +124,13 @@ def _as_text(data: Any) -> str:
     return data if isinstance(data, str) else json.dumps(json_value(data), ensure_ascii=False)
 
 
-def _gemini_result(given: Block, rest: Block) -> Block:
+def _gemini_result(given: ContentBlock, rest: ContentBlock) -> ContentBlock:
     inner = present(given)
     content, call = _as_text(inner.pop("response", {})), inner.pop("id", None)
     return {**rest, **inner, "type": "tool_result", "content": content, "tool_call_id": call}
 
 
-def _bedrock_result(given: Block, rest: Block) -> Block:
+def _bedrock_result(given: ContentBlock, rest: ContentBlock) -> ContentBlock:
     inner = present(given)
     if isinstance(blocks := inner.get("content"), list):
         inner["content"] = [
@@ -143,17 +143,17 @@ def _bedrock_result(given: Block, rest: Block) -> Block:
     return {**rest, **inner, "type": "tool_result", "tool_call_id": call, "parts": content}
 
 
-def _bedrock_reasoning(given: Block, rest: Block) -> Block:
+def _bedrock_reasoning(given: ContentBlock, rest: ContentBlock) -> ContentBlock:
     if (text := _camel(_camel(given).get("reasoningtext")).get("text")) is None:
         return _hidden(given)
     return {**rest, "type": "reasoning", "text": text}
 
 
-def _call(given: Block, rest: Block) -> Block:
+def _call(given: ContentBlock, rest: ContentBlock) -> ContentBlock:
     return {**rest, "type": "tool_call", "call": given}
 
 
-_BY_KEY: dict[str, Callable[[Block, Block], Block]] = {
+_BY_KEY: dict[str, Callable[[ContentBlock, ContentBlock], ContentBlock]] = {
     "filedata": _gemini_media,
     "inlinedata": _gemini_media,
     "functioncall": _call,
