@@ -218,8 +218,8 @@ def _configured(family: Family, checkpoint: Checkpoint, settings: ModelSettings)
             rates = checkpoint.processor, thinker_of(checkpoint.config)
             if len({owner.position_id_per_seconds for owner in rates}) > 1:
                 raise SettingsError(
-                    "--video-sound needs one position_id_per_seconds in the checkpoint's config and "
-                    "its processor, or the model would take frames for sound; mend the config"
+                    "--video-sound needs one position_id_per_seconds in the checkpoint's config "
+                    "and its processor, or the model would take frames for sound; mend the config"
                 )
             heard = {"sound": parts["audio"].within(settings), "video_sound": True}
             parts["video"] = replace(parts["video"], **heard)  # type: ignore[arg-type]

@@ -89,7 +89,9 @@ THINKER = Spec(
     },
     sounds={"feature_size": 128},
 )
-THINKER3 = THINKER.but(classes=_classes("Qwen3OmniMoe"), config=QWEN3.config)
+THINKER3 = THINKER.but(
+    classes=_classes("Qwen3OmniMoe"), config=QWEN3.config | {"position_id_per_seconds": 13}
+)
 
 
 def _omni(thinker):
