@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 RECIPES := llava vila longvu qwen2.5-vl internvl nemo-qwen2-vl mindspeed-internvl audio-flamingo-3 vace
 
-.PHONY: install lint quick test browser demo bench compare lock schema $(RECIPES)
+.PHONY: install lint quick test browser demo bench compare models lock schema $(RECIPES)
 
 install: $(READY)
 
@@ -63,6 +63,11 @@ bench: $(READY)
 # make compare [WITH=COMMIT] [ONLY="qwen preset"]: the same bytes and batches as that commit?
 compare: $(READY)
 	$(BIN)/python -m tools.compare $(or $(WITH),HEAD) $(ONLY)
+
+# make models [ONLY="gemma3 text"] [FLAGS=--update]. What only some types need lies apart.
+models: $(READY)
+	$(BIN)/pip install --quiet --no-deps --upgrade --target out/model-needs --requirement tools/models-requirements.txt
+	OMP_NUM_THREADS=1 PYTHONPATH=out/model-needs $(BIN)/python -m tools.models $(ONLY) $(FLAGS)
 
 # Pins what is installed. As constraints, the CUDA packages apply only where torch asks for them.
 lock:

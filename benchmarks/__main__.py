@@ -11,7 +11,14 @@ COMPARISONS = {
     function.__name__: function
     for function in (
         *(encode.images, encode.videos, frames.frames, encode.sounds, encode.text, encode.workers),
-        *(commands.pack, loader.loader, commands.small, commands.sizes, commands.hour),
+        *(
+            encode.models,
+            commands.pack,
+            loader.loader,
+            commands.small,
+            commands.sizes,
+            commands.hour,
+        ),
     )
 }
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from benchmarks.corpora import Corpora
 from benchmarks.measure import Cost, measure, size_of
 
-_BUILD = "import sys; from tests.support.checkpoints import StandIn; StandIn(*sys.argv[1:])"
+_BUILD = "import sys; from benchmarks.checkpoints import build; build(*sys.argv[1:])"
 _LIBRARIES = (
     "import gc, os; gc.disable(); import mmprep.models.load, datasets, librosa; os._exit(0)"
 )

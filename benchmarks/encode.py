@@ -43,6 +43,20 @@ def images(bench: Bench) -> None:
             compare(bench, title, corpus, family, loop)
 
 
+def models(bench: Bench) -> None:
+    """The generic family, and newer fast paths. An argument takes Qwen2.5-VL off its own."""
+    corpus = bench.corpus("image", bench.corpora.photos(bench.count(3000)))
+    title = "Images, Qwen2.5-VL by its own processor"
+    compare(bench, title, corpus, QWEN, processor_arg="do_resize=true")
+    corpus = bench.corpus("image", bench.corpora.photos(bench.count(1500)))
+    for title, family in (
+        ("Pixtral, generic", "pixtral"),
+        ("Gemma 3", "gemma3"),
+        ("Gemma 4", "gemma4"),
+    ):
+        compare(bench, f"Images, {title}", corpus, family)
+
+
 def videos(bench: Bench) -> None:
     for title, (make, budgets) in VIDEOS.items():
         corpus = bench.corpus("video", make(bench.corpora, bench.count))

@@ -5,6 +5,8 @@ the package's table, which decides whose documents are packed, and to the manual
 """
 
 import argparse
+import contextlib
+import io
 import re
 import shutil
 import sys
@@ -16,6 +18,7 @@ from pathlib import Path
 import msgspec
 import transformers
 
+from mmprep.cli.models import models
 from mmprep.errors import RunError, SettingsError
 from mmprep.models.isolation import batching_of
 from mmprep.models.tried import TRIED, TriedType, tried
@@ -23,11 +26,13 @@ from tests.support import tiny
 from tests.support.sweep import Sweep
 
 ROOT = Path(__file__).parents[1]
+PAGE = ROOT / "docs" / "model-types.md"
 
 
 def attempt(model_type: str, folder: Path, work: Path, update: bool) -> TriedType:
     try:
         if not folder.exists():
+            shutil.rmtree(folder.with_name("draft"), ignore_errors=True)
             tiny.build(model_type, draft := folder.with_name("draft"))
             draft.rename(folder)
     except tiny.Unbuildable as why:
@@ -53,7 +58,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("only", nargs="*", help="Model types, or `multimodal` or `text`.")
     parser.add_argument("--update", action="store_true")
-    parser.add_argument("--checkpoints", type=Path, default=ROOT / "out" / "models")
+    parser.add_argument(
+        "--checkpoints", type=Path, default=ROOT / "out" / "models" / transformers.__version__
+    )
     arguments = parser.parse_args()
     groups = {"multimodal": tiny.MULTIMODAL, "text": tiny.TEXT}
     names = [name for given in arguments.only or groups for name in groups.get(given, [given])]
@@ -84,6 +91,9 @@ def main() -> None:
     if arguments.update:
         rows = [row for name, row in sorted(tried().items()) if row.model_type == name]
         TRIED.write_bytes(msgspec.json.Encoder().encode_lines(rows))
+        with contextlib.redirect_stdout(table := io.StringIO()):
+            models(markdown=True)
+        PAGE.write_text(PAGE.read_text().partition("| Type |")[0] + table.getvalue())
     print(
         *(f"{group}: {count} {result}" for (group, result), count in sorted(counts.items())),
         sep="\n",
