@@ -12,8 +12,8 @@ import sys
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from multiprocessing.connection import Pipe, wait
 from typing import Any, NamedTuple, Self
@@ -46,10 +46,21 @@ class WorkerFailure(NamedTuple):
     how: str
 
 
+@contextmanager
+def _interrupts_blocked() -> Iterator[None]:
+    """A terminal sends Ctrl-C to the workers too. One that starts here inherits the block, so no
+    KeyboardInterrupt can reach it before it has come to ignore them."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
 class WatchedWorker:
     def __init__(self, imports: Sequence[str]) -> None:
         self.connection, theirs = Pipe()
-        with theirs, tempfile.TemporaryFile() as shared:
+        with theirs, tempfile.TemporaryFile() as shared, _interrupts_blocked():
             shared.write(bytes(HEARTBEAT_BYTES))
             shared.flush()
             self._heartbeat = memoryview(mmap.mmap(shared.fileno(), HEARTBEAT_BYTES)).cast("q")
@@ -184,8 +195,12 @@ class InProcessEngine:
 class LocalEngine:
     def __init__(self, workers: int, imports: Sequence[str]) -> None:
         self._imports = imports
-        self._workers = [WatchedWorker(imports) for _ in range(workers)]
+        self._workers: list[WatchedWorker] = []
         self._briefed: set[WatchedWorker] = set()
+        with ExitStack() as unless_all_start:
+            unless_all_start.push(self)
+            self._workers.extend(WatchedWorker(imports) for _ in range(workers))
+            unless_all_start.pop_all()
 
     def __enter__(self) -> Self:
         return self

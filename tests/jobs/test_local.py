@@ -1,11 +1,14 @@
 """What a worker's hang, crash or hunger costs: one sample."""
 
+import signal
+from unittest.mock import Mock
+
 import pytest
 
 from mmprep.encode.settings import EncodeSettings
 from mmprep.errors import RunError
 from mmprep.ingest.settings import IngestSettings
-from mmprep.jobs import machine
+from mmprep.jobs import local_engine, machine
 from mmprep.jobs.options import RunOptions
 from mmprep.jobs.run import run_stage
 from tests.support.faulty import Faulty
@@ -94,3 +97,26 @@ def test_workers_follow_affinity_and_quotas(membership, files, cores, tmp_path, 
     monkeypatch.setattr(machine, "_MEMBERSHIP", tmp_path / "membership")
     monkeypatch.setattr(machine.os, "sched_getaffinity", lambda _: range(8), raising=False)
     assert RunOptions().worker_count() == cores
+
+
+def test_ctrl_c_does_not_reach_a_worker_that_is_starting(tmp_path, capfd):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    worker = local_engine.WatchedWorker([])
+    signal.signal(signal.SIGINT, before)
+    try:
+        worker._process.send_signal(signal.SIGINT)
+        worker.connection.send(max)  # As its runner, which fails on a task and says so.
+        worker.connection.send(None)
+        assert worker.connection.recv()[0] == "failed"
+    finally:
+        worker.stop()
+    assert capfd.readouterr().err == ""
+    assert signal.SIGINT not in signal.pthread_sigmask(signal.SIG_BLOCK, [])
+
+
+def test_ctrl_c_between_two_starts_ends_the_first_worker(monkeypatch):
+    first = Mock()
+    monkeypatch.setattr(local_engine, "WatchedWorker", Mock(side_effect=[first, KeyboardInterrupt]))
+    with pytest.raises(KeyboardInterrupt):
+        local_engine.LocalEngine(2, [])
+    first.stop.assert_called_once()
