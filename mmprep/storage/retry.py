@@ -3,6 +3,8 @@
 import errno
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from email.utils import mktime_tz, parsedate_tz
 from typing import TypeVar
 
 from mmprep.errors import RunError
@@ -11,6 +13,8 @@ T = TypeVar("T")
 
 PAUSES = (0.2, 1.0, 3.0, 10.0, 20.0)
 """Seconds to wait before each retry."""
+LONGEST_PAUSE = 120
+"""A server that asks for a longer one is not tried again."""
 _TRANSIENT = {
     *(errno.EIO, errno.ESTALE, errno.EAGAIN, errno.EBUSY, errno.ETIMEDOUT, errno.ENOTCONN),
     *(errno.ECONNRESET, errno.ECONNABORTED, errno.EHOSTDOWN, errno.EHOSTUNREACH, errno.ENETDOWN),
@@ -41,17 +45,30 @@ class StorageWatch:
 watch = StorageWatch()
 
 
+def retry_after(error: BaseException) -> float:
+    """The seconds that an HTTP error's `Retry-After` asks for, as a number or as a date; or 0."""
+    headers = getattr(error, "headers", None) or getattr(error.__cause__, "headers", None) or {}
+    value = str(headers.get("Retry-After", "")).strip()
+    with suppress(ValueError, OverflowError):
+        date = parsedate_tz(value)
+        return max(0.0, mktime_tz(date) - time.time() if date else float(value))
+    return 0.0
+
+
 def retrying(
     action: Callable[[], T], is_transient: Callable[[Exception], bool], pauses: Sequence[float]
 ) -> T:
-    """Call `action`, and again after each pause while it fails with a transient error."""
+    """Call `action`, and again after each pause while it fails with a transient error.
+
+    A pause lasts as long as the server asks, if that is longer.
+    """
     for pause in pauses:
         try:
             return action()
         except Exception as error:
-            if not is_transient(error):
+            if not is_transient(error) or (asked := retry_after(error)) > LONGEST_PAUSE:
                 raise
-        time.sleep(pause)
+        time.sleep(max(pause, asked))
     return action()
 
 
@@ -63,6 +80,8 @@ def with_retries(action: Callable[[], T], location: str, remote: bool = False) -
     except Exception as error:  # Each remote file system has its own errors.
         if remote and _is_refusal(error):
             how = "was refused; check the credentials and rights"
+        elif (asked := retry_after(error)) > LONGEST_PAUSE:
+            how = f"must wait {asked:,.0f} s, as its server asks"
         elif _is_transient(error, remote):
             how = f"failed {len(PAUSES) + 1} times"
         else:

@@ -6,14 +6,15 @@ import socket
 import tempfile
 import time
 import urllib.request
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
+from contextlib import suppress
 from typing import IO, Any
 from urllib.error import HTTPError
 from urllib.parse import quote, urlsplit
 
 from mmprep import __version__
 from mmprep.errors import BadSample, RunError
-from mmprep.storage.retry import retrying
+from mmprep.storage.retry import LONGEST_PAUSE, retry_after, retrying
 
 MAX_BYTES = 4 << 30
 MAX_SECONDS = 600
@@ -44,25 +45,61 @@ def refusal_reason(
     return None
 
 
-def _addresses(url: str) -> list[IpAddress]:
-    try:
-        found = socket.getaddrinfo(urlsplit(url).hostname, None, proto=socket.IPPROTO_TCP)
-    except socket.gaierror:
-        return []  # A proxy may know the name. Otherwise the request itself fails.
+def _addresses(found: Iterable[Any]) -> list[IpAddress]:
+    """From the entries of `getaddrinfo`."""
     return [ipaddress.ip_address(entry[4][0]) for entry in found]
 
 
-def _require_allowed(url: str, sent_by: str | None = None) -> None:
+class _Guard(urllib.request.HTTPHandler, urllib.request.HTTPSHandler):
+    """Checks the host that is contacted, however the URL spells it.
+
+    The name is looked up once, and the connection goes to the addresses that were checked. Only a
+    proxy makes a look-up of its own. A request's `sent_by` are the addresses that redirected it.
+    """
+
+    def do_open(self, http_class: Any, req: Any, **options: Any) -> Any:
+        def check(found: Iterable[Any]) -> None:
+            req.addresses = _addresses(found)
+            if why := refusal_reason(req.addresses, getattr(req, "sent_by", ())):
+                raise _Refused(why)
+
+        def connect(address: tuple[str, int], *arguments: Any) -> socket.socket:
+            check(found := socket.getaddrinfo(*address, proto=socket.IPPROTO_TCP))
+            for entry in found[:-1]:
+                with suppress(OSError):
+                    return socket.create_connection((str(entry[4][0]), address[1]), *arguments)
+            return socket.create_connection((str(found[-1][4][0]), address[1]), *arguments)
+
+        def connection(*arguments: Any, **keywords: Any) -> Any:
+            made = http_class(*arguments, **keywords)
+            made._create_connection = connect
+            return made
+
+        target = urllib.request.Request(req.full_url).host  # With its escapes resolved.
+        if req.host == target and not req.has_proxy():
+            return super().do_open(connection, req, **options)
+        try:
+            check(socket.getaddrinfo(urlsplit(f"//{target}").hostname, None))
+        except socket.gaierror:
+            check([])  # The proxy may know the name.
+        return super().do_open(http_class, req, **options)
+
+
+def _require_http(url: str) -> None:
     if urlsplit(url).scheme not in ("http", "https"):
         raise _Refused("only http and https are fetched")
-    if why := refusal_reason(_addresses(url), _addresses(sent_by) if sent_by else ()):
-        raise _Refused(why)
 
 
 class _CheckedRedirects(urllib.request.HTTPRedirectHandler):
     def redirect_request(self, req: Any, *arguments: Any) -> Any:
-        _require_allowed(arguments[-1], req.full_url)
-        return super().redirect_request(req, *arguments)
+        _require_http(arguments[-1])
+        redirected: Any = super().redirect_request(req, *arguments)
+        redirected.sent_by = req.addresses
+        return redirected
+
+
+class _Resting(ConnectionError):
+    """The host has asked for a longer pause than a run waits."""
 
 
 def _is_transient(error: Exception) -> bool:
@@ -75,7 +112,8 @@ def _is_transient(error: Exception) -> bool:
 
 def _rejection(url: str, error: Exception) -> BadSample:
     if isinstance(error, HTTPError):
-        cause = f"HTTP {error.code}"
+        asked = retry_after(error)
+        cause = f"HTTP {error.code}" + f", with a request to wait {asked:,.0f} s" * (asked > 0)
     else:
         cause = str(error if isinstance(error, ValueError) else getattr(error, "reason", error))
     transient = _is_transient(error)
@@ -88,22 +126,41 @@ def _rejection(url: str, error: Exception) -> BadSample:
 
 class Downloader:
     def __init__(self) -> None:
-        self._opener = urllib.request.build_opener(_CheckedRedirects)
+        self._opener = urllib.request.build_opener(_Guard, _CheckedRedirects)
         self._opener.addheaders = [("User-Agent", f"mmprep/{__version__}")]
+        self._resting: dict[str, float] = {}
+        """By host, when the pause that it has asked for ends. That holds for all its URLs."""
 
     def __call__(self, url: str) -> IO[bytes]:
         """The content, in a temporary file that the caller closes."""
         file = tempfile.SpooledTemporaryFile(1 << 18)  # noqa: SIM115
         try:
-            retrying(lambda: self._copy(quote(url, safe=_URL_SIGNS), file), _is_transient, PAUSES)
+            retrying(
+                lambda: self._copy_in_turn(quote(url, safe=_URL_SIGNS), file),
+                lambda error: _is_transient(error) and not isinstance(error, _Resting),
+                PAUSES,
+            )
         except (_Refused, ValueError, OSError, http.client.HTTPException) as error:
             file.close()
             raise _rejection(url, error) from None
         file.seek(0)
         return file
 
+    def _copy_in_turn(self, url: str, file: IO[bytes]) -> None:
+        host = urlsplit(url).netloc
+        if (left := self._resting.get(host, 0) - time.monotonic()) > LONGEST_PAUSE:
+            raise _Resting("its host has asked for a long pause")
+        if left > 0:
+            time.sleep(left)
+        try:
+            self._copy(url, file)
+        except HTTPError as error:
+            if _is_transient(error) and (asked := retry_after(error)):
+                self._resting[host] = time.monotonic() + asked
+            raise
+
     def _copy(self, url: str, file: IO[bytes]) -> None:
-        _require_allowed(url)
+        _require_http(url)
         file.seek(0)
         file.truncate()
         deadline = time.monotonic() + MAX_SECONDS
