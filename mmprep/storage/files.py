@@ -94,7 +94,7 @@ def sizes_in(folder: str) -> dict[str, int]:
 
 def glob(pattern: str) -> list[str]:
     if is_remote(pattern):
-        return remote.call(pattern, lambda s: sorted(map(s.unstrip_protocol, s.glob(pattern))))
+        return sorted(remote.urls(pattern, lambda system: system.glob(pattern)))
     return sorted(iglob(pattern, recursive=True))
 
 
@@ -175,7 +175,7 @@ def remove_tree(location: str) -> None:
     with suppress(FileNotFoundError):
         if is_remote(location):
             # Not `rm`, which would take brackets in the name for a glob.
-            found = remote.call(location, lambda s: list(map(s.unstrip_protocol, s.find(location))))
+            found = remote.urls(location, lambda system: system.find(location))
             list(each(remove, found, location))
         else:
             shutil.rmtree(location)
