@@ -1,22 +1,17 @@
 """Progress and summaries on stderr: a bar on a terminal, plain lines in a log."""
 
-import re
 import sys
 import time
 from datetime import timedelta
 from typing import TYPE_CHECKING
 
-from mmprep.jobs.progress import Progress
+from mmprep.jobs.progress import Progress, visible
 
 if TYPE_CHECKING:
     from mmprep.format.manifest import Manifest
 
-_CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
-
-
-def printable(text: str) -> str:
-    """Messages quote users' data, which must not be able to steer the terminal."""
-    return _CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
+printable = visible
+"""Messages quote users' data, which must not be able to steer the terminal or reorder a line."""
 
 
 def say(text: str) -> None:

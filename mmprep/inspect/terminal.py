@@ -12,8 +12,9 @@ from mmprep.inspect import summary
 from mmprep.inspect.blocks import Block, Histogram, Rejects, Shares, Table, counted, percent
 from mmprep.inspect.lookup import KINDS, Chosen, InspectedPack
 from mmprep.inspect.outputs import StageOutput
-from mmprep.inspect.transcript import TextRun, Transcript, of_document, of_sample, visible
+from mmprep.inspect.transcript import TextRun, Transcript, of_document, of_sample
 from mmprep.inspect.vocabulary import Vocabulary
+from mmprep.jobs.progress import visible
 from mmprep.sample import Sample
 
 _STYLES = {

@@ -1,6 +1,5 @@
 """One sample or document as pieces of text that say what they are."""
 
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import groupby, pairwise
@@ -18,19 +17,6 @@ from mmprep.media.source import name_of
 from mmprep.sample import Media, Part, Sample, Text, Turn
 
 TIMES = "\N{MULTIPLICATION SIGN}"
-_UNSEEN = re.compile(
-    r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u061c\u200b\u200e\u200f\u2028-\u202e\u2060-\u2069\ufeff"
-    r"\ud800-\udfff\U000e0000-\U000e007f]"
-)
-
-
-def visible(text: str) -> str:
-    r"""With escapes for what steers a terminal, reorders text or cannot be seen. Lines stay.
-
-    >>> print(visible("a\x1b[2J\u202eb"))
-    a\x1b[2J\u202eb
-    """
-    return _UNSEEN.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,24 @@
 """What a run tells whoever watches it."""
 
+import re
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from mmprep.format.manifest import Manifest
+
+_UNSEEN = re.compile(
+    r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u061c\u200b\u200e\u200f\u2028-\u202e\u2060-\u2069\ufeff"
+    r"\ud800-\udfff\U000e0000-\U000e007f]"
+)
+
+
+def visible(text: str) -> str:
+    r"""With escapes for what steers a terminal, reorders text or cannot be seen. Lines stay.
+
+    >>> print(visible("a\x1b[2J\u202eb"))
+    a\x1b[2J\u202eb
+    """
+    return _UNSEEN.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def format_bytes(size: float) -> str:

@@ -7,8 +7,9 @@ import sys
 
 import pytest
 
+from mmprep.cli.console import PlainProgress
 from tests.support.media import write_image, write_video
-from tests.support.pipeline import chat, command, contents, read_tars, write_jsonl
+from tests.support.pipeline import chat, command, contents, ingest, read_tars, write_jsonl
 
 
 @pytest.mark.slow
@@ -101,3 +102,11 @@ def test_light_commands_import_nothing_heavy(corpus, tmp_path):
             "from mmprep.cli.app import main; main()"
         )
         subprocess.run([sys.executable, "-c", script, *arguments], check=True, capture_output=True)
+
+
+def test_a_summary_cannot_be_reordered_by_the_data_that_it_quotes(tmp_path, capsys):
+    marks = "\u202e\u202d\u2067\u200f\u2028"
+    records = [chat("q", "a"), chat([("image", f"{marks}é.jpg")], "a")]
+    manifest = ingest(write_jsonl(tmp_path / "a.jsonl", records), tmp_path / "out")
+    PlainProgress().finished(str(tmp_path / "out"), manifest, 1)
+    assert r"\u202e\u202d\u2067\u200f\u2028é.jpg" in capsys.readouterr().err

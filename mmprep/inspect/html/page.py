@@ -17,8 +17,8 @@ from mmprep.inspect.html import strips
 from mmprep.inspect.html.cards import cards, first, varied
 from mmprep.inspect.lookup import Chosen, InspectedDocument, read_pack
 from mmprep.inspect.outputs import StageOutput
-from mmprep.inspect.transcript import visible
 from mmprep.inspect.vocabulary import vocabulary_of
+from mmprep.jobs.progress import visible
 
 _SAMPLES = 8
 _PACKS = 8
