@@ -1,9 +1,12 @@
 """A user's own template, and templates that call tools, reason, and rewrite earlier turns."""
 
+from datetime import datetime
+
 import msgspec
 import pytest
 import transformers as tf
 
+from mmprep.chat import jinja
 from mmprep.errors import SettingsError
 from mmprep.sample import Image
 from tests.support.checkpoints import QWEN_TEMPLATE, SIGLIP, byte_tokenizer
@@ -170,3 +173,32 @@ def test_a_turns_marker_stays_text_though_the_tokenizer_does_not_call_it_special
     ids, _, _, notes = run(sample(typed, "<think>"), load(tmp_path))
     assert ids == [user, *typed.encode(), assistant, think, think, tokenizer.eos_token_id]
     assert notes == {"control token in the text, kept as text: <|assistant|> <|system|> <|user|>"}
+
+
+@pytest.mark.parametrize(
+    "runaway",
+    [
+        "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}",
+        "{% set s = 'x' * 999 %}" + "{% for a in s|select %}" * 4 + "{% endfor %}" * 4,
+        "{% macro f(n) %}{{ f(n - 1) ~ f(n - 1) if n }}{% endmacro %}{{ f(60) }}",
+        "{% macro f(s) %}{{ f(s ~ s) }}{% endmacro %}{{ f('x') }}",
+        "{% set n = namespace(s='x') %}{% for a in range(99) %}"
+        "{% set n.s = n.s ~ n.s %}{% endfor %}",
+        "{% set n = namespace(s='x') %}{% for a in range(99) %}"
+        "{% set n.s %}{{ n.s }}{{ n.s }}{% endset %}{% endfor %}",
+        "{{ 'x' * 10 ** 12 }}",
+        "{{ 9 ** (9 ** 9) }}",
+    ],
+)
+def test_a_template_without_an_end_is_refused(runaway, folder, tmp_path, monkeypatch):
+    monkeypatch.setattr(jinja, "MAX_STEPS", 5000)
+    (tmp_path / "a.jinja").write_text(runaway + THINKER)
+    with pytest.raises(SettingsError, match=r"a\.jinja fails .* loops without end"):
+        load(folder, template=str(tmp_path / "a.jinja"))
+
+
+def test_a_long_conversation_may_be_looped_over_for_each_of_its_turns(monkeypatch):
+    monkeypatch.setattr(jinja, "MAX_STEPS", 10)
+    source = "{% for a in messages %}{% for b in messages %}{{ a * b % 2 }}{% endfor %}{% endfor %}"
+    rendered = jinja.compile_template(source, datetime.min)(messages=[1] * 100)
+    assert rendered == "1" * 10_000
