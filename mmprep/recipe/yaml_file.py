@@ -8,6 +8,7 @@ import msgspec
 import yaml
 
 from mmprep.errors import SettingsError
+from mmprep.ingest.readers.bounded_yaml import BoundedLoader
 
 PROMPTS = frozenset(("system", "user", "assistant"))
 """In these, `${price}` is a dollar sign and a column, unless it is the whole value."""
@@ -16,7 +17,7 @@ _EXPONENT = re.compile(r"\d+(\.\d*)?[eE][-+]?\d+")
 """PyYAML leaves most such numbers as text."""
 
 
-class _Loader(yaml.SafeLoader):
+class _Loader(BoundedLoader):
     def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
         """PyYAML would read `1:3` and `0:0.1` as numbers in base 60."""
         if node.tag.endswith((":int", ":float")) and ":" in node.value:
@@ -26,7 +27,7 @@ class _Loader(yaml.SafeLoader):
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         """PyYAML would keep only the last of two datasets with one name."""
         seen = set()
-        for key, _ in node.value:
+        for key, _ in node.value if isinstance(node, yaml.MappingNode) else ():
             if isinstance(key, yaml.ScalarNode):
                 if key.value in seen:
                     raise yaml.YAMLError(

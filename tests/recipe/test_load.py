@@ -117,3 +117,34 @@ def test_paths_start_at_the_recipe_whatever_its_folder_or_ours(recipe, tmp_path,
     (odd / "t.jinja").touch()
     with pytest.raises(SettingsError, match=r"'template' t\.jinja is in the working directory"):
         load_recipe(recipe(more="template: t.jinja"))
+
+
+def doubling(first, form):
+    lines = [f"  a{i}: &a{i} " + form.replace("X", f"*a{i - 1}") for i in range(1, 40)]
+    return "\n".join(["template_arg:", f"  a0: &a0 {first}", *lines])
+
+
+@pytest.mark.parametrize(
+    ("more", "cause"),
+    [
+        ("tools: &a [*a]", r"\*a on line 16 lies within its own anchor"),
+        ("template_arg: &a {<<: *a}", "within its own anchor"),
+        (doubling("x", "[X, X]"), "aliases stand for over"),
+        (doubling("{k: 1}", "{<<: [X, X]}"), "aliases stand for over"),
+        (doubling("x", "[[[X]]]"), "nested over 50 levels"),
+        ("tools: " + "[" * 3000 + "]" * 3000, "line 16 is nested over 50 levels"),
+        ("tools:\n" + "- " * 3000, "nested over 50 levels"),
+        *((f"system: !!{tag} maybe", f"no valid {tag}") for tag in ("bool", "timestamp", "int")),
+        ("system: 2024-13-01", "line 16 is no valid timestamp; put it in quotes"),
+        ("system: !!map a", "expected a mapping"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_yaml_without_bounds_is_refused(more, cause, recipe):
+    with pytest.raises(SettingsError, match=cause):
+        load_recipe(recipe(more=more))
+
+
+def test_aliases_share_settings_between_datasets(recipe):
+    loaded = load_recipe(recipe({"  text:": "  text: &text"}, "  again: {<<: *text, limit: 1}"))
+    assert [dataset.share.weight for dataset in loaded.datasets] == [1, 2, 2]

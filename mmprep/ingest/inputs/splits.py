@@ -17,6 +17,7 @@ import yaml
 from mmprep import storage
 from mmprep.errors import SettingsError
 from mmprep.ingest.readers.base import value_or_error
+from mmprep.ingest.readers.bounded_yaml import BoundedLoader
 from mmprep.ingest.readers.containers import SUFFIXES, annotation_suffix
 from mmprep.ingest.readers.json_files import parse_json
 from mmprep.settings import suggest
@@ -149,8 +150,8 @@ def configs_in(card: bytes, name: str) -> dict[str, dict[str, Any]]:
     """The subsets that a dataset's card declares."""
     header = re.match(r"\s*---\s*\n(.*?)\n---", card.decode("utf-8-sig", "replace"), re.DOTALL)
     try:
-        values = yaml.safe_load(header[1]) if header else None
-    except yaml.YAMLError as error:
+        values = yaml.load(header[1], BoundedLoader) if header else None
+    except (yaml.YAMLError, ValueError) as error:
         raise SettingsError(
             f"the {CARD} of {name} is not valid YAML ({error!s:.200}); name the data files"
         ) from None
