@@ -19,8 +19,8 @@ _OF_LOOPS = frozenset({"first", "last", "index", "index0"})
 MAX_STEPS = 1_000_000
 """Of one rendering, and ten more for each pair of messages, since templates have nested loops.
 
-A step is a pass of a loop, a call of a macro, or `_STEP_CHARACTERS` of a text that is built. Unlike a time
-limit, this gives the same result on every machine.
+A step is a pass of a loop, a call of a macro, or `_STEP_CHARACTERS` of a text that is built.
+Unlike a time limit, this gives the same result on every machine.
 """
 _STEP_CHARACTERS = 256
 _LEFT = "steps left"

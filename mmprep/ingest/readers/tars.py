@@ -4,15 +4,14 @@ import os.path
 import re
 import tarfile
 import tempfile
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import IO, Any
 
 from mmprep import storage
 from mmprep.errors import BadSample, RunError
-from mmprep.ingest import values
-from mmprep.ingest.fields import FIELD_OF, MEDIA_FIELDS, TAR_KEY, plain_key
+from mmprep.ingest.fields import FIELD_OF, TAR_KEY, TEXT_FIELDS, plain_key
 from mmprep.ingest.readers.base import (
     AnnotationFile,
     Chunk,
@@ -20,23 +19,72 @@ from mmprep.ingest.readers.base import (
     NumberedRecord,
     value_or_error,
 )
-from mmprep.ingest.readers.json_files import parse_json
-from mmprep.ingest.readers.stream import as_utf8
-from mmprep.ingest.values import KINDS, TarMedia, bad_record, decode_text, kind_of, too_large
+from mmprep.ingest.readers.members import CAPTIONS, RecordFiles, stems_of
+from mmprep.ingest.values import KINDS, TarMedia, bad_record
 
-_TEXT = ("txt", "text", "caption", "cls")
-_NAME_MEMBERS = (*MEDIA_FIELDS, "messages", "src_video", "src_video_mask", "src_ref_images")
-_PROSE = ("content", "value", "text")
-_PREFERENCE = list(KINDS)
+_ANNOTATIONS = ("json", "text", *CAPTIONS)
 
 
 @dataclass
 class _MemberGroup:
-    """The members that share a name up to its first dot."""
+    """The members that share a key, which is their name up to a dot: usually the first."""
 
     key: str
     members: dict[str, tarfile.TarInfo] = field(default_factory=dict)
-    """By the rest of the name."""
+    """By the rest of the name, in lower case."""
+    dotted: dict[str, str] = field(default_factory=dict)
+    """Each such rest that holds further dots, and its spelling."""
+
+
+def _owners(names: Collection[str]) -> dict[str, str]:
+    """Each annotation that has media of its own, and the part of the name that they share.
+
+    >>> _owners(["0.jpg", "0.json", "1.left.png", "1.txt", "2.jpg", "2.jpg.txt", "en.txt"])
+    {'0.json': '0', '1.txt': '1', '2.jpg.txt': '2'}
+    """
+    media = {name for name in names if name.rpartition(".")[2] in KINDS}
+    stems = {stem for name in media for stem in list(stems_of(name)) or [""]}
+    owners = {}
+    for name in names:
+        stem, _, suffix = name.rpartition(".")
+        if suffix in _ANNOTATIONS and (stem in stems or stem in media):
+            owners[name] = stem.rpartition(".")[0] if stem in media else stem
+    return owners
+
+
+def _items(group: _MemberGroup) -> list[_MemberGroup]:
+    """Several records, where the first dot lies within their keys: `shot.00.jpg`, `shot.00.json`,
+    `shot.01.jpg`... That is so if media has annotations of its own, and none covers them all."""
+    owners = _owners(group.members)
+    annotations = [name for name in group.members if name.rpartition(".")[2] in _ANNOTATIONS]
+    shared = {name for name in annotations if "." not in name}
+    suffixes = {name.rpartition(".")[2] for name in owners if "." in name}
+    stems = set(owners.values())
+    # An annotation without media is a field, as in `k.answer.txt`, or an item that has lost it.
+    loose = [n for n in annotations if "." in n and stems.isdisjoint([*stems_of(n), ""])]
+    if (
+        not suffixes
+        or not shared <= owners.keys()
+        or (shared and stems != {""} and shared.isdisjoint(suffixes))
+        or not all(re.search(r"\d", name) for name in loose)
+    ):
+        return [group]
+    items: dict[str, _MemberGroup] = {}
+    for name, member in group.members.items():
+        spelt = group.dotted.get(name, name)
+        stem = next(filter(stems.__contains__, stems_of(name)), None)
+        if stem is None:
+            stem = "" if "" in stems and not re.search(r"\d.*\.", name) else name.rpartition(".")[0]
+        *steps, spelt = spelt.split(".", stem.count(".") + 1 if stem else 0)
+        item = items.setdefault(stem, _MemberGroup(".".join([group.key, *steps])))
+        rest = spelt.lower()
+        if name in owners and (suffix := rest.rpartition(".")[2]) not in item.members:
+            whole = f"{stem}.{suffix}".removeprefix(".")
+            rest = rest if whole != name and whole in group.members else suffix  # `k.jpg.txt`
+        item.members[rest] = member
+        if "." in rest:
+            item.dotted[rest] = spelt
+    return list(items.values())
 
 
 def is_tar(head: bytes) -> bool:
@@ -82,12 +130,17 @@ def _scan(file: IO[bytes]) -> tuple[list[_MemberGroup], bool]:
                     groups.append(_MemberGroup(key))
                     latest[key] = groups[-1]
                 latest[key].members[rest] = files[member.name]
+                if "." in rest:
+                    latest[key].dotted[rest] = name.partition(".")[2]
             file.seek(tar.offset)
+        end = file.read(1 << 20)
+        whole = len(end) >= tarfile.BLOCKSIZE and not end.strip(b"\0")
     except (tarfile.TarError, ValueError, OverflowError):
-        return groups[:-1], False
-    end = file.read(1 << 20)
-    whole = len(end) >= tarfile.BLOCKSIZE and not end.strip(b"\0")
-    return groups if whole else groups[:-1], whole
+        whole = False
+    groups = groups if whole else groups[:-1]
+    return [
+        item for group in groups for item in (_items(group) if group.dotted else [group])
+    ], whole
 
 
 def _chunks(source: AnnotationFile) -> Iterator[Chunk]:
@@ -127,95 +180,40 @@ def _read(chunk: Chunk, rows: Sequence[int]) -> Iterator[NumberedRecord]:
 
 
 def _record(group: _MemberGroup, file: IO[bytes], source: AnnotationFile) -> dict[str, Any]:
-    def content(member: tarfile.TarInfo, limited: bool = True) -> bytes:
-        if limited and member.size > values.MAX_RECORD_BYTES:
-            raise too_large()
-        file.seek(member.offset_data)
-        return file.read(member.size)
+    def read(name: str) -> bytes:
+        file.seek(members[name].offset_data)
+        return file.read(members[name].size)
 
-    def media_of(name: str) -> TarMedia:
-        if not (member := left.pop(name, None) or group.members[name]).size:
+    def media(name: str) -> TarMedia:
+        if not (member := members[name]).size:
             raise BadSample("truncated_media", f"the member {member.name} is empty; fetch it again")
         moved = source.stream.compression or source.name != source.stream.path
-        data = content(member, limited=False) if moved else None
+        data = read(name) if moved else None
         return TarMedia(f"{group.key}.{name}", source.name, member.offset_data, member.size, data)
 
-    _require_plain(group)
-    left, record = dict(group.members), dict[str, Any]()
-    if "json" in left:
-        value = parse_json(as_utf8(content(left.pop("json")), source.layout))
-        record = value if isinstance(value, dict) else {"messages": value}
-    for key, value in record.items():
-        if FIELD_OF.get(plain_key(key)) in _NAME_MEMBERS:
-            record[key] = _with_members(value, group, media_of, 0)
-
-    from_members: dict[str, Any] = {}
-    if left.keys() >= group.members.keys() - {"json"}:  # The JSON has placed none itself.
-        for name, kind in _media(left).items():
-            from_members.setdefault(kind, []).append(media_of(name))
-    for name, member in left.items():
-        if name.rpartition(".")[2] in _TEXT:
-            text = decode_text(as_utf8(content(member), source.layout)).strip()
-            from_members["caption" if name == "txt" else name] = text
-        else:
-            from_members[f".{name}"] = f"{member.size:,} bytes"
-    # What the members give outranks what the JSON says of the same field.
-    for key in list(record):
-        meaning = FIELD_OF.get(plain_key(key), "").removesuffix("s")
-        if from_members.get(meaning) and (value := record.pop(key)) != from_members[meaning]:
-            record[f"json.{key}"] = value
-    return {
-        **record,
-        **{k: v for k, v in from_members.items() if v or k not in record},
-        TAR_KEY: group.key,
-    }
-
-
-def _require_plain(group: _MemberGroup) -> None:
-    for member in group.members.values():
+    members = group.members
+    for member in members.values():
         if not member.isreg() or member.issparse():
             raise bad_record(f"the member {member.name!r} is no plain file; store it as one")
-    stems = [name.removesuffix(".txt") for name in group.members if name.endswith(".txt")]
-    if sum(f"{stem}.{suffix}" in group.members for stem in stems for suffix in KINDS) > 1:
+    files = RecordFiles(group.key, members, lambda name: members[name].size, read, media)
+    record = files.record(source.layout)
+    if group.dotted:
+        _require_one_item(group, record)
+    record[TAR_KEY] = group.key
+    return record
+
+
+def _require_one_item(group: _MemberGroup, record: dict[str, Any]) -> None:
+    """For members with annotations of their own, which `_items` could not tell apart."""
+    own = [name for name in _owners(group.members) if "." in name]
+    has_text = any(FIELD_OF.get(plain_key(key)) in TEXT_FIELDS for key in record)
+    captions = [name for name in own if not name.endswith(".json")]
+    if len(captions) > 1 or (len(own) > len(captions) and not has_text):
         raise bad_record(
-            f"{len(stems)} captioned items share the key {group.key!r}, since a key ends at the "
-            "first dot of a name; rename them without further dots"
+            f"{group.key}.{own[0]} describes only some of the members that share the key "
+            f"{group.key!r}, so they may be one sample or several; rename them without further "
+            f"dots, or put all their text into {group.key}.json"
         )
-
-
-def _with_members(
-    value: Any, group: _MemberGroup, media_of: Callable[[str], TarMedia], depth: int
-) -> Any:
-    """With each name of a media member, whole or without the key, replaced by the member."""
-    if isinstance(value, str) and kind_of(value):
-        name = os.path.basename(value).lower()
-        if name not in group.members:
-            name = name.removeprefix(os.path.basename(group.key).lower() + ".")
-        return media_of(name) if name in group.members else value
-    if depth < 8 and isinstance(value, list):
-        return [_with_members(item, group, media_of, depth + 1) for item in value]
-    if depth < 8 and isinstance(value, dict):
-        return {
-            key: item
-            if key in _PROSE and isinstance(item, str)
-            else _with_members(item, group, media_of, depth + 1)
-            for key, item in value.items()
-        }
-    return value
-
-
-def _media(members: Collection[str]) -> dict[str, str]:
-    """The kind of each member that is used. `k.0.jpg` and `k.1.jpg` are two items, but of `k.jpg`
-    and `k.png` only one is, and an image beside a video is its thumbnail."""
-    names = [name for name in members if name.rpartition(".")[2] in KINDS]
-    chosen: dict[tuple[str, str], str] = {}
-    for name in sorted(names, key=lambda name: _PREFERENCE.index(name.rpartition(".")[2])):
-        item, _, suffix = name.rpartition(".")
-        chosen.setdefault((item, KINDS[suffix].replace("video", "image")), name)
-    used = [name for name in names if name in chosen.values()]
-    if all(re.search(r"\d\.", name) for name in used):  # Otherwise in the order of the tar.
-        used.sort(key=lambda name: re.sub(r"\d+", lambda digits: digits[0].zfill(20), name))
-    return {name: KINDS[name.rpartition(".")[2]] for name in used}
 
 
 TAR = Container(_chunks, _read, holds_media=True)

@@ -105,6 +105,7 @@ def test_the_json_places_the_members_that_it_names(tmp_path):
         ("c.txt", "é".encode("cp1252")),
         ("d.jpg", b""),
         *((f"e.{n}.{suffix}", b"x") for n in "12" for suffix in ("jpg", "txt")),
+        ("e.txt", b"x"),
     ]
     found = ingested(write_tar(tmp_path / "a.tar", members), encoding="cp1252")
     assert list(map(parts, found)) == [[b"1", "to", b"2", "x"], ["b.jpg", b"3", "x"], ["é"]]
@@ -209,3 +210,56 @@ def test_a_range_reads_as_a_file_of_its_own(tmp_path):
         assert (file.seek(-1, 2), file.read(9), file.seek(99), file.read()) == (4, b"6", 99, b"")
     with pytest.raises(BadSample, match="ends after the file"):
         storage.open_media(str(tmp_path / "a"), 8, 5)
+
+
+def named_by_content(names):
+    """Each file holds its own name, as bytes, as text or as a caption."""
+    return [(n, {"caption": n} if n.endswith("json") else n.encode()) for n in names.split()]
+
+
+@pytest.mark.parametrize(
+    ("names", "records"),
+    [
+        (
+            "shot12.00.jpg shot12.00.json shot12.01.jpg shot12.01.json",
+            {
+                "shot12.00": "shot12.00.jpg shot12.00.json",
+                "shot12.01": "shot12.01.jpg shot12.01.json",
+            },
+        ),
+        ("a.V2.jpg a.V2.txt", {"a.V2": "a.V2.jpg a.V2.txt"}),
+        ("a.jpg a.jpg.txt", {"a": "a.jpg a.jpg.txt"}),
+        ("a.jpg a.jpg.json a.txt", {"a": "a.jpg a.txt"}),
+        ("a.jpg a.txt a.1.jpg a.1.txt", {"a": "a.jpg a.txt", "a.1": "a.1.jpg a.1.txt"}),
+        (
+            "a.1.jpg a.1.txt a.2.jpg a.3.txt",
+            {"a.1": "a.1.jpg a.1.txt", "a.2": "a.2.jpg", "a.3": "a.3.txt"},
+        ),
+        (
+            "1.2.3.0.jpg 1.2.3.1.jpg 1.2.3.txt 1.2.4.wav 1.2.4.lab",
+            {"1.2.3": "1.2.3.0.jpg 1.2.3.1.jpg 1.2.3.txt", "1.2.4": "1.2.4.wav 1.2.4.lab"},
+        ),
+        # These are WebDataset's own records of several images.
+        ("k.0.jpg k.1.jpg k.txt", {"k": "k.0.jpg k.1.jpg k.txt"}),
+        ("k.0.jpg k.0.json k.1.jpg k.1.json k.json", {"k": "k.0.jpg k.1.jpg k.json"}),
+        ("k.jpg k.txt k.mask.png k.mask.json", {"k": "k.jpg k.mask.png k.txt"}),
+    ],
+)
+def test_a_key_holds_dots_where_media_has_annotations_of_its_own(names, records, tmp_path):
+    found = ingested(write_tar(tmp_path / "a.tar", named_by_content(names)), strict=True)
+    assert {
+        sample["id"]: " ".join(p if isinstance(p, str) else p.decode() for p in parts(sample))
+        for sample in found
+    } == records
+
+
+def test_members_that_may_be_one_sample_or_several_are_refused(tmp_path):
+    members = [*named_by_content("a.jpg a.txt k.0.jpg k.0.json k.1.jpg"), ("k.json", {"fps": 2})]
+    assert [s["id"] for s in ingested(write_tar(tmp_path / "a.tar", members))] == ["a"]
+    assert "k.0.json describes only some" in rejects(tmp_path / "out")[0]["message"]
+
+
+def test_named_text_members_stay_the_fields_of_one_record(tmp_path):
+    path = write_tar(tmp_path / "a.tar", named_by_content("k.in.jpg k.in.txt k.out.txt"))
+    (sample,) = ingested(path, column=["question=in.txt", "answer=out.txt"])
+    assert parts(sample) == [b"k.in.jpg", "k.in.txt", "k.out.txt"]
