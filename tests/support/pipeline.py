@@ -100,3 +100,12 @@ def read_tars(folder):
 def command(*arguments, **options):
     line = [sys.executable, "-m", "mmprep", *map(str, arguments)]
     return subprocess.run(line, capture_output=True, text=True, check=False, **options)
+
+
+def write_files(folder, files):
+    """Text and bytes as they are, and anything else as JSON."""
+    for name, value in files.items():
+        data = value if isinstance(value, str | bytes) else json.dumps(value)
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(data.encode() if isinstance(data, str) else data)
+    return folder

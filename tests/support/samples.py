@@ -10,7 +10,9 @@ import msgspec
 from mmprep.format.manifest import read_any_manifest
 from mmprep.ingest.dialects.builder import SampleBuilder
 from mmprep.ingest.dialects.context import ParseContext
+from mmprep.ingest.readers.containers import CONTAINERS
 from mmprep.ingest.settings import IngestSettings
+from mmprep.ingest.stage import IngestStage
 from mmprep.inspect.jsonl import records
 from mmprep.sample import Sample
 from tests.support.pipeline import ROOT, ingest
@@ -52,6 +54,13 @@ def ingested(path, **settings):
     out = Path(path).parent / "out"
     ingest(path, out, overwrite=True, **settings)
     return printed(out)
+
+
+def records_in(files, **settings):
+    """By their numbers, the records of these files as the dialects get them, or else why not."""
+    stage = IngestStage(files, IngestSettings(**settings))
+    for part in stage.plan().parts:
+        yield from CONTAINERS[part.chunk.source.container].read(part.chunk, part.rows)
 
 
 def content(part):

@@ -12,8 +12,8 @@ from typing import IO, Any
 
 from mmprep import storage
 from mmprep.errors import BadSample, SettingsError
-from mmprep.ingest.inputs import hub
-from mmprep.ingest.inputs.files import expand, is_output, is_pipe, open_pipe
+from mmprep.ingest.inputs import captions, hub
+from mmprep.ingest.inputs.files import FileSearch, is_output, is_pipe, is_workbook, open_pipe
 from mmprep.ingest.inputs.indexes import FileLocation
 from mmprep.ingest.inputs.objects import rows_in, storable
 from mmprep.ingest.inputs.splits import (
@@ -86,14 +86,16 @@ class InputFiles:
 
     def _add_files(self, names: Sequence[str], settings: IngestSettings) -> None:
         selected = [_selected(name, settings) for name in names]
-        files, left_out = expand(
-            [file for chosen, _ in selected for file in chosen], settings.split
-        )
-        self._note("not read", [file for _, unread in selected for file in unread] + left_out)
+        search = FileSearch.of([file for chosen, _ in selected for file in chosen], settings)
+        self._note("not read", [f for _, unread in selected for f in unread] + search.left_out)
         if not (settings.subset or settings.split):
-            self._note("named as validation or test data, yet read too", held_out_among(files))
-        for name in files:
-            if is_pipe(name):
+            keys = [f"{item.key}." for media in search.captioned.values() for item in media.items]
+            held_out = held_out_among(search.files) or held_out_among(keys)
+            self._note("named as validation or test data, yet read too", held_out)
+        for name in search.files:
+            if media := search.captioned.get(name):
+                self._add_captioned(name, media, settings)
+            elif is_pipe(name):
                 with self._copy(name, storage.absolute(""), settings) as file:
                     shutil.copyfileobj(open_pipe(name), file)
             elif storage.in_zip(name):
@@ -105,6 +107,12 @@ class InputFiles:
             else:
                 folder = os.path.dirname(name)
                 self.files[name] = FileLocation(name, folder, settings.media_root or (folder,))
+
+    def _add_captioned(
+        self, name: str, media: captions.CaptionedMedia, settings: IngestSettings
+    ) -> None:
+        with self._copy(name, media.root, settings) as file:
+            write_records(media.records(settings.encoding), file)
 
     def _add_dataset(self, snapshot: hub.HubSnapshot, settings: IngestSettings) -> None:
         files: Sequence[str]
@@ -118,7 +126,14 @@ class InputFiles:
         roots = tuple(map(snapshot.media_root, settings.media_root))
         if not roots:
             snapshot.fetch_media_beside(files)
-        for file, path in zip(files, snapshot.fetch(files), strict=True):
+        snapshot.fetch_tables_beside(files)
+        paths = dict(zip(files, snapshot.fetch(files), strict=True))
+        if settings.format != "text" and (media := captions.among(list(paths.values()))):
+            self._add_captioned(snapshot.url("*"), media, settings)
+            self._note(f"of {snapshot.repository} without media, not read", media.unread)
+            taken = media.paths()
+            paths = {file: path for file, path in paths.items() if path not in taken}
+        for file, path in paths.items():
             folder, top = os.path.dirname(path), os.path.normpath(path.removesuffix(file))
             file_roots = roots or tuple(dict.fromkeys((folder, top)))
             self.files[snapshot.url(file)] = FileLocation(path, folder, file_roots)
@@ -155,6 +170,8 @@ def inapplicable_to(names: Sequence[str]) -> Inapplicable:
     folders, unused = list(filter(storage.is_folder, paths)), list[str]()
     if len(paths) == len(names):
         unused += ["revision"] if folders else ["revision", "subset", "split"]
+    if any(map(is_workbook, paths)):  # --subset chooses among a workbook's sheets.
+        unused = [name for name in unused if name != "subset"]
     if any(is_saved(storage.names_in(folder)) for folder in folders):
         unused.append("subset")
     fix = "remove it, or name a dataset as hf://datasets/OWNER/NAME"

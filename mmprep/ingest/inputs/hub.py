@@ -16,6 +16,7 @@ from mmprep.errors import RunError, SettingsError
 from mmprep.format.tables import open_table
 from mmprep.ingest.inputs.splits import CARD, HOLD_MEDIA, configs_in, data_files
 from mmprep.ingest.readers.containers import annotation_suffix
+from mmprep.ingest.readers.kaldi import SEGMENTS, TRANSCRIPTS
 from mmprep.ingest.settings import IngestSettings
 from mmprep.ingest.values import kind_of
 
@@ -94,6 +95,12 @@ class HubSnapshot:
         media = [file for file in self.files if naming and kind_of(file)]
         folders = tuple({os.path.join(os.path.dirname(file), "") for file in naming})
         self.fetch([file for file in media if file.startswith(folders)] or media)
+
+    def fetch_tables_beside(self, annotations: Sequence[str]) -> None:
+        """Fetch the transcripts and segments that Kaldi's lists are read with."""
+        folders = {os.path.dirname(file) for file in annotations if file.endswith(".scp")}
+        tables = {os.path.join(folder, n) for folder in folders for n in (TRANSCRIPTS, SEGMENTS)}
+        self.fetch([file for file in self.files if file in tables])
 
     def media_root(self, root: str) -> str:
         """A folder or a zip archive of this dataset is fetched. Any other root stays as it is."""

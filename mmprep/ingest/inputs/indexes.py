@@ -1,5 +1,6 @@
 """Opening the annotation files. An index or a manifest is replaced by the files that it lists."""
 
+import os.path
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -8,6 +9,7 @@ from typing import Any
 from mmprep import storage
 from mmprep.errors import SettingsError
 from mmprep.ingest.locate.paths import RedirectRule, portable, redirect, remote_locations
+from mmprep.ingest.readers import excel, kaldi, lhotse
 from mmprep.ingest.readers.base import AnnotationFile, value_or_error
 from mmprep.ingest.readers.containers import recognise
 from mmprep.ingest.readers.json_files import parse_json
@@ -16,6 +18,8 @@ from mmprep.ingest.settings import IngestSettings
 _MAY_BE_INDEX = ("json", "json_record", "jsonl", "txt")
 _LISTING = re.compile(r"(?i)([^,]*),\s*(\S.*\.jsonl?(\.gz|\.zst)?)")
 """A line of MindSpeed-MM's `combine`, `sorafeatured` and `vace` manifests."""
+_COUNTERPARTS = {"recordings": "supervisions", "supervisions": "recordings"}
+_FIRST_PATHS = {"scp": kaldi.first_path, "segments": kaldi.first_path, "lhotse": lhotse.first_path}
 
 
 @dataclass(frozen=True)
@@ -39,7 +43,56 @@ class IndexExpander:
         # A folder or a glob may lead both to an index and to the files that it lists.
         listed = {source.name for name, source in found if source.name != name}
         sources = [source for name, source in found if source.name != name or name not in listed]
-        return list({(source.name, source.roots): source for source in sources}.values())
+        distinct = {(s.name, s.roots, *(other.path for other in s.beside)): s for s in sources}
+        return list(map(self._rooted, self._joined(list(distinct.values()))))
+
+    def _joined(self, sources: Sequence[AnnotationFile]) -> Iterator[AnnotationFile]:
+        """lhotse's supervisions take their recordings: the file of the like name, or else those
+        that are named too. Either file of a pair may be the one that is named."""
+        kinds = {source.name: lhotse.manifest_kind(source) for source in sources}
+        given = [source for source in sources if kinds[source.name] == "recordings"]
+        alone = {name: kind for name, kind in kinds.items() if kind}
+        for source in sources:
+            if not (kind := kinds[source.name]):
+                yield source
+                continue
+            if (cuts := _renamed(source.name, kind, "cuts")) in kinds and cuts != source.name:
+                raise SettingsError(
+                    f"{cuts} and {source.name} hold the same sounds; name only the cuts, or only "
+                    "the supervisions"
+                )
+            other = self._counterpart(source, kind, sources)
+            if kind == "supervisions" and (other or given):
+                files = [source, other] if other else [source, *given]
+            elif other and other.name not in kinds:
+                files = [other, source]
+            else:
+                continue
+            yield lhotse.joined(files[0], files[1:])
+            for file in files:
+                alone.pop(file.name, None)
+        for name, kind in alone.items():
+            raise SettingsError(
+                f"{name} holds lhotse's {kind}; name the file of their {_COUNTERPARTS[kind]} too"
+            )
+
+    def _counterpart(
+        self, source: AnnotationFile, kind: str, sources: Sequence[AnnotationFile]
+    ) -> AnnotationFile | None:
+        name = _renamed(source.name, kind, _COUNTERPARTS[kind])
+        other = next((other for other in sources if other.name == name), None)
+        if not other and source.name == source.stream.path and storage.file_size(name):
+            other = self._open(name, name, source.roots)
+        return other if other and lhotse.manifest_kind(other) == _COUNTERPARTS[kind] else None
+
+    def _rooted(self, source: AnnotationFile) -> AnnotationFile:
+        """Kaldi's and lhotse's paths start where their recipe ran, which is some folder above."""
+        if source.container not in _FIRST_PATHS or self.settings.media_root:
+            return source
+        path = redirect(portable(_FIRST_PATHS[source.container](source)), self.rules)
+        if (base := base_of(path, source.roots[0])) in (None, *source.roots):
+            return source
+        return replace(source, roots=(str(base), *source.roots))
 
     def _in(self, name: str, file: FileLocation) -> Iterator[AnnotationFile]:
         source, folder = self._open(name, file.path, file.roots), file.folder
@@ -48,14 +101,17 @@ class IndexExpander:
             yield from self._listed(source, folder)
         elif b'"shardlist"' in head and (index := _json(source)).get("shardlist") is not None:
             yield from self._shards(index, name, folder)
+        elif source.container == "excel":
+            yield from excel.sheets_of(source, self.settings.subset, self.wanted)
         else:
             yield source
 
     def _open(self, name: str, path: str, roots: tuple[str, ...]) -> AnnotationFile:
         version = storage.version_of(path)
-        source = replace(
-            recognise(name, path, self.settings, self.wanted), roots=roots, version=version
-        )
+        source = recognise(name, path, self.settings, self.wanted)
+        if source.stream.path != path:  # Kaldi's `segments` stand in for their list of sounds.
+            version = storage.version_of(source.stream.path)
+        source = replace(source, roots=roots, version=version)
         stem = re.sub(r"\.[^./]*(\.gz|\.zst)?$", "", path)
         count: Any = None
         if source.container == "tar" and storage.file_size(stats := f"{stem}_stats.json"):
@@ -114,6 +170,21 @@ class IndexExpander:
             path = self._file(url if beside else based, folder, name)
             source = self._open(path, path, self.settings.media_root or (folder,))
             yield replace(source, declared=_count(shard.get("nsamples")))
+
+
+def _renamed(path: str, old: str, new: str) -> str:
+    folder, name = os.path.split(path)
+    return storage.join(folder, name.replace(old, new))
+
+
+def base_of(path: str, folder: str) -> str | None:
+    """The nearest local folder, from `folder` upwards, under which a relative path exists."""
+    if not path or os.path.isabs(path) or any(map(storage.is_remote, (path, folder))):
+        return None
+    while not storage.exists(storage.join(folder, path)):
+        if folder == (folder := os.path.dirname(folder)):
+            return None
+    return folder
 
 
 def is_listing(head: bytes) -> bool:

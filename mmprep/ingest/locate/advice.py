@@ -1,5 +1,6 @@
 """Finding the flags that would have found missing media."""
 
+import glob
 import os.path
 import re
 import shlex
@@ -15,6 +16,7 @@ from msgspec.structs import replace as changed
 from mmprep import storage
 from mmprep.errors import BadSample
 from mmprep.format.rejects import Reject
+from mmprep.ingest.inputs.captions import items_in
 from mmprep.ingest.locate.paths import MediaLocator, MediaReference, portable
 from mmprep.ingest.plan import IngestPart
 
@@ -55,8 +57,10 @@ def advise(
     locator: Callable[[IngestPart], MediaLocator],
 ) -> list[str]:
     """Reads some of the rejected records again. `references` gives each record's, by number."""
-    missed: dict[str, list[int]] = {}
+    missed, unfit = dict[str, list[int]](), ""
     for reject in islice(rejects, 100_000):
+        if reject.reason == "bad_record" and not unfit:
+            unfit = reject.source
         if reject.reason in ("missing_media", "remote_media"):
             missed.setdefault(reject.source, []).append(reject.record)
     holders = []
@@ -77,7 +81,20 @@ def advise(
     starts = [
         folder for folder in dict.fromkeys([*starts, storage.absolute("")]) if folder[:1] == "/"
     ]
-    return _flags(_spread(misses, _MISSES_TRIED), starts) if misses else []
+    flags = _flags(_spread(misses, _MISSES_TRIED), starts) if misses else []
+    return flags + _captions_beside(unfit)
+
+
+def _captions_beside(source: str) -> list[str]:
+    """A stray file that was taken for annotations hides the caption files in its folder."""
+    folder = os.path.dirname(source)
+    if source[:1] != "/" or source == storage.join(folder, "*"):
+        return []
+    items, _ = items_in(folder, storage.names_in(folder)[:_MOST_ENTRIES])
+    if (captioned := sum("txt" in item.files for item in items)) < 2:
+        return []
+    pattern = shlex.quote(storage.join(glob.escape(folder), "*.txt"))
+    return [f"{captioned:,} or more media files there have a caption file; {pattern} reads those"]
 
 
 def _spread(items: list[T], most: int) -> list[T]:

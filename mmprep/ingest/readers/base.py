@@ -35,6 +35,8 @@ class AnnotationFile:
     """For the summary: what the file holds besides records, and how much of it."""
     version: str = ""
     """The file's version before it was first read, to notice a change in mid-run."""
+    beside: tuple[FileStream, ...] = ()
+    """The other files that its records are joined to."""
 
 
 @dataclass(frozen=True)
@@ -65,6 +67,8 @@ class Container:
     """Reads the chunk's records at the given positions, which count from 0 and ascend."""
     holds_media: bool = False
     """If so, the file is too large to hash whole, and its digest covers its size and ends."""
+    has_cells: bool = False
+    """If so, every value is text, which may spell a list."""
 
 
 def pick(items: Iterable[T], rows: Sequence[int]) -> Iterator[T]:

@@ -12,6 +12,8 @@ from mmprep.ingest.readers.arrow import ARROW, arrow_columns, is_arrow
 from mmprep.ingest.readers.base import AnnotationFile, Container, value_or_error
 from mmprep.ingest.readers.coco import COCO
 from mmprep.ingest.readers.delimited import DELIMITED, DELIMITERS, column_names, find_header
+from mmprep.ingest.readers.excel import EXCEL, WORKBOOKS
+from mmprep.ingest.readers.foreign import foreign_format, unknown_format
 from mmprep.ingest.readers.json_files import (
     JSON_DOCUMENT,
     JSON_LINES,
@@ -20,6 +22,7 @@ from mmprep.ingest.readers.json_files import (
     non_json_hint,
     parse_json,
 )
+from mmprep.ingest.readers.lhotse import LHOTSE
 from mmprep.ingest.readers.lines import TEXT
 from mmprep.ingest.readers.parquet import PARQUET, parquet_columns
 from mmprep.ingest.readers.pickles import PICKLE
@@ -33,11 +36,14 @@ CONTAINERS: dict[str, Container] = {
     "coco": COCO,
     "jsonl": JSON_LINES,
     "csv": DELIMITED,
+    "excel": EXCEL,
     "parquet": PARQUET,
     "arrow": ARROW,
     "spooled": spooled.SPOOLED,
     "txt": TEXT,
     "scp": kaldi.SCP,
+    "segments": kaldi.SEGMENT_LINES,
+    "lhotse": LHOTSE,
     "keyed_text": kaldi.KEYED_TEXT,
     "tar": TAR,
     "pickle": PICKLE,
@@ -46,15 +52,6 @@ _JSON = ("json", "jsonl", "ndjson")
 SUFFIXES = (*_JSON, "csv", "tsv", "parquet", "arrow", "txt", "scp", "tar", "tgz", "pkl", "pickle")
 """Of the files that are read from a folder."""
 
-_FOREIGN = {
-    rb"PK\x03\x04": "a zip archive or an Excel workbook; name a file as A.zip/FILE, or save as CSV",
-    rb"\xd0\xcf\x11\xe0": "an Excel workbook; save it as CSV",
-    rb"\xfd7zXZ|BZh\d1AY|7z\xbc\xaf": "compressed in another way than gzip or zstd; unpack it",
-    rb"\S+ \0B": "a Kaldi archive of feature matrices, not waveforms; give the wav.scp instead",
-    rb"\S+ RIFF....WAVE": "a Kaldi archive; name the .scp file that lists its entries",
-    rb"(?i)\s*<(!doctype|html)": "a web page, perhaps from a failed download; fetch it again",
-    rb"version https://git-lfs": "a Git LFS pointer; get its content with `git lfs pull`",
-}
 _OPENS_JSON = re.compile(rb'\s*(\[\s*){0,2}\{\s*"')
 
 
@@ -85,15 +82,12 @@ def recognise(
         if not settings.allow_pickle:
             raise SettingsError(f"{name} is a pickle; add --allow-pickle to read its plain data")
         return AnnotationFile(name, stream, "pickle")
-    for magic, what in _FOREIGN.items():
-        if re.match(magic, head, re.DOTALL):
-            raise SettingsError(f"{name} is {what}")
-    source = _text(
-        AnnotationFile(name, stream.as_text(settings.encoding), "txt"), suffix, settings, wanted
-    )
-    if source.container == "scp":
-        return replace(source, layout=kaldi.transcripts_beside(path, settings.encoding))
-    return source
+    if suffix in WORKBOOKS and head.startswith(b"PK"):
+        return AnnotationFile(name, stream, "excel")
+    if what := foreign_format(head, suffix):
+        raise SettingsError(f"{name} is {what}")
+    text = AnnotationFile(name, stream.as_text(settings.encoding), "txt")
+    return _text(text, suffix, settings, wanted)
 
 
 def _text(
@@ -101,18 +95,17 @@ def _text(
 ) -> AnnotationFile:
     name, head = source.name, source.stream.head()
     controls = len(re.findall(rb"[\0-\x08\x0e-\x1a]", head[:1024]))
-    if controls > 4 + len(head[:1024]) // 64 or suffix in ("tar", "tgz", "parquet", "arrow"):
-        raise SettingsError(
-            f"{name} is no annotation file that mmprep reads: it begins with {head[:16]!r}. "
-            "Give JSON, JSON Lines, CSV, TSV, Parquet, Arrow, text, a tar or a pickle"
-        )
+    if controls > 4 + len(head[:1024]) // 64:
+        raise SettingsError(f"{name} is {unknown_format(head[:1024], suffix)}")
     if not head.strip() or (suffix == "txt" and settings.format == "text"):
         return source
     if suffix in _JSON or _OPENS_JSON.match(head):
         return _json(source, head)
-    if suffix == "scp":
-        return replace(source, container="scp")
     folder, base = os.path.split(name)
+    if suffix == "scp" or (
+        base == kaldi.SEGMENTS and storage.exists(storage.join(folder, kaldi.SOUNDS))
+    ):
+        return kaldi.with_its_folder(source, settings.encoding)
     if base == kaldi.TRANSCRIPTS and any(n.endswith(".scp") for n in storage.names_in(folder)):
         return replace(source, container="keyed_text")
     tabbed = suffix == "tsv" and b"\t" in head

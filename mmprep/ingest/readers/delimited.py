@@ -6,7 +6,7 @@ Every cell is text, and an empty one is a missing value. A stray quote spoils on
 import csv
 import re
 from collections import Counter, deque
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any, NamedTuple
@@ -144,14 +144,21 @@ class CsvHeader:
 def find_header(head: bytes, wanted: Collection[str], delimiters: str) -> CsvHeader:
     """`wanted` are the columns that flags name."""
     lines = decoded_lines(head)
+    return header_among(lambda delimiter: split_rows(lines, delimiter), wanted, delimiters)
+
+
+def header_among(
+    rows: Callable[[str], Iterable[CsvRow]], wanted: Collection[str], delimiters: str
+) -> CsvHeader:
+    """`rows` gives the table's rows, if they are split at a delimiter."""
     known = {*FIELD_OF, *map(plain_key, wanted), *(plain_key(w).split(".")[0] for w in wanted)}
     by_number = bool(wanted) and all(name.isdecimal() for name in wanted)
-    found = [_header(lines, delimiter, known) for delimiter in delimiters]
+    found = [_header(rows(delimiter), delimiter, known) for delimiter in delimiters]
     header = max(
         found, key=lambda candidate: (candidate.known, len(candidate.names) > 1, candidate.fit)
     )
     if len(header.names) == 1:
-        header = _header(lines, _NO_DELIMITER, known)
+        header = _header(rows(_NO_DELIMITER), _NO_DELIMITER, known)
     if by_number and not set(wanted) & set(header.names):
         numbers = tuple(str(i + 1) for i in range(len(header.names)))
         if header.known == len(numbers):
@@ -164,9 +171,9 @@ def find_header(head: bytes, wanted: Collection[str], delimiters: str) -> CsvHea
     return header
 
 
-def _header(lines: list[str], delimiter: str, known: set[str]) -> CsvHeader:
+def _header(table: Iterable[CsvRow], delimiter: str, known: set[str]) -> CsvHeader:
     rows, passed, titles = [], 0, 0
-    for row in islice(split_rows(lines, delimiter), _ROWS_SEEN):
+    for row in islice(table, _ROWS_SEEN):
         passed += len(row.lines)
         if has_text(row):
             names = tuple(plain_key(cell) for cell in row.cells or ())
@@ -210,13 +217,12 @@ _TURN_LISTS = {"prompt", "completion", "chosen", "rejected"}
 """Columns that may hold text, or else a list, which a cell can only spell out."""
 
 
-def _rows(lines: Iterable[str], header: CsvHeader) -> Iterator[tuple[CsvRow, bool]]:
-    """Each row, and whether it is a record. Joined files repeat their header."""
-    for row in split_rows(lines, header.delimiter, len(header.names)):
-        cells = row.cells or [""]
-        may_repeat = len(cells) > 1 and cells[0][-1:].lower() == header.names[0][-1:]
-        repeats = may_repeat and header.known and tuple(map(plain_key, cells)) == header.names
-        yield row, has_text(row) and not repeats
+def is_record(row: CsvRow, header: CsvHeader) -> bool:
+    """Joined files repeat their header."""
+    cells = row.cells or [""]
+    may_repeat = len(cells) > 1 and cells[0][-1:].lower() == header.names[0][-1:]
+    repeats = may_repeat and header.known and tuple(map(plain_key, cells)) == header.names
+    return has_text(row) and not repeats
 
 
 def _size(lines: Iterable[str]) -> int:
@@ -239,8 +245,9 @@ def _chunks(source: AnnotationFile) -> Iterator[Chunk]:
     lines = _lines(source)
     offset, first = _size(islice(lines, header.lines)), header.lines + 1
     size = count = spanned = 0
-    for row, is_record in _rows(lines, header):
-        size, count, spanned = size + _size(row.lines), count + is_record, spanned + len(row.lines)
+    for row in split_rows(lines, header.delimiter, len(header.names)):
+        size, spanned = size + _size(row.lines), spanned + len(row.lines)
+        count += is_record(row, header)
         if size >= stream.BLOCK_BYTES:
             yield Chunk(source, first, count, offset, size)
             offset, first = offset + size, first + spanned
@@ -250,9 +257,9 @@ def _chunks(source: AnnotationFile) -> Iterator[Chunk]:
 
 def _read(chunk: Chunk, rows: Sequence[int]) -> Iterator[NumberedRecord]:
     def numbered() -> Iterator[tuple[int, CsvRow]]:
-        number = chunk.first
-        for row, is_record in _rows(decoded_lines(chunk.data()), chunk.source.layout):
-            if is_record:
+        number, header = chunk.first, chunk.source.layout
+        for row in split_rows(decoded_lines(chunk.data()), header.delimiter, len(header.names)):
+            if is_record(row, header):
                 yield number, row
             number += len(row.lines)
 
@@ -274,6 +281,10 @@ def _record(row: CsvRow, source: AnnotationFile) -> dict[str, Any]:
             f"the row has {len(cells)} cell(s) and the header {len(names)}; put cells that hold "
             f"{source.layout.delimiter!r} or a line break in quotes, or remove the row"
         )
+    return record_of(cells, source)
+
+
+def record_of(cells: Iterable[str], source: AnnotationFile) -> dict[str, Any]:
     record: dict[str, Any] = dict(zip(source.columns or (), cells, strict=False))
     for name in _CAPTION_LISTS.intersection(record):
         value = structured(record[name])
@@ -285,4 +296,4 @@ def _record(row: CsvRow, source: AnnotationFile) -> dict[str, Any]:
     return record
 
 
-DELIMITED = Container(_chunks, _read)
+DELIMITED = Container(_chunks, _read, has_cells=True)

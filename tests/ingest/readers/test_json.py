@@ -1,9 +1,21 @@
+import bz2
 import gzip
+import io
 import json
+import lzma
 import random
+import sqlite3
+from contextlib import closing
+from functools import partial
 
+import numpy as np
+import pyarrow as pa
 import pytest
+import safetensors.numpy
+import soundfile
 import zstandard
+from PIL import Image
+from pyarrow import orc
 
 from mmprep.errors import RunError, SettingsError
 from mmprep.ingest import values
@@ -154,21 +166,49 @@ def test_joined_compressed_files_are_read_whole_and_cut_ones_fail(compress, tmp_
         read(tmp_path / "a.jsonl.gz")
 
 
+PICTURES = ["JPEG", "PNG", "WEBP", "TIFF"]
+
+
+def written(write):
+    write(file := io.BytesIO())
+    return file.getvalue()
+
+
+def database():
+    with closing(sqlite3.connect(":memory:")) as connection:
+        connection.execute("create table records (text)")
+        return connection.serialize()
+
+
 @pytest.mark.parametrize(
     ("data", "message"),
     [
         (b"```json\n[\n]\n```", "code fence"),
         (b"<!DOCTYPE html>", "web page"),
         (b"version https://git-lfs.github.com/spec/v1", "git lfs pull"),
-        (b"PK\x03\x04", "Excel"),
-        (bytes(range(256)) * 4, "no annotation file"),
+        (b"PK\x03\x04", "zip archive"),
+        (bytes(range(256)) * 4, "binary, and no annotation file"),
+        (bytes(999), "only zeros"),
+        (lzma.compress(b"{}"), "with xz"),
+        (bz2.compress(b"{}"), "with bzip2"),
+        (gzip.compress(gzip.compress(b"{}", mtime=0), mtime=0), "compressed twice"),
+        (written(lambda file: np.save(file, [1])), "NumPy array"),
+        (written(lambda file: np.savez(file, a=[1])), "NumPy archive"),
+        (written(lambda file: orc.write_table(pa.table({"a": [1]}), file)), "an ORC file"),
+        *((written(partial(Image.new("L", (9, 9)).save, format=f)), "an image") for f in PICTURES),
+        (written(partial(Image.new("L", (9, 9)).save, format="PDF")), "a PDF document"),
+        (written(lambda file: soundfile.write(file, [0.0], 8000, format="FLAC")), "a sound"),
+        (safetensors.numpy.save({"a": np.ones(2)}), "a safetensors file"),
+        (database(), "SQLite database"),
+        (b'<?xml version="1.0"?><annotation/>', "XML"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_other_kinds_of_file_are_named(data, message, tmp_path):
     (tmp_path / "a.json").write_bytes(data)
-    with pytest.raises(SettingsError, match=message):
+    with pytest.raises(SettingsError, match=message) as refusal:
         ingest(tmp_path / "a.json", tmp_path / "out")
+    assert "\\x" not in str(refusal.value)
 
 
 @pytest.mark.parametrize("bare", [False, True])

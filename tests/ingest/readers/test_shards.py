@@ -194,7 +194,7 @@ def test_kaldi_waveforms_are_byte_ranges_and_matrices_are_refused(tmp_path):
     kaldiio.save_ark(str(tmp_path / "a.ark"), entries, scp=str(tmp_path / "wav.scp"))
     with open(tmp_path / "wav.scp", "a") as file:
         file.write("u4 sox a.sph -t wav - |\n")
-    (tmp_path / "text").write_text("u3 THREE  3\nu1 ONE\n")
+    (tmp_path / "text").write_text("u3 THREE  3\nu1 ONE\nu2 TWO\n")
     first, third = ingested(tmp_path / "wav.scp")
     assert (third["id"], outline(third)) == ("u3", ["document: [audio a.ark] THREE  3"])
     assert np.array_equal(soundfile.read(io.BytesIO(parts(first)[0]), dtype="int16")[0], wave)
