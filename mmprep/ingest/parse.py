@@ -37,7 +37,7 @@ class RecordParser:
         file_name, edit = os.path.basename(source.name), self.recaptions.get(source.name)
         left_out = Counter() if left_out is None else left_out
         repeats = set(() if part.repeats is None else part.repeats.tolist())
-        cells = source.container == "csv"
+        cells = CONTAINERS[source.container].has_cells
         records = CONTAINERS[source.container].read(part.chunk, part.rows)
         for row, (number, record) in zip(part.rows, records, strict=True):
             if row in repeats:

@@ -13,7 +13,7 @@ BoxLayout = Literal["xyxy", "xywh", "cxcywh"]
 class IngestSettings(Settings, frozen=True, kw_only=True):
     subset: Annotated[
         tuple[str, ...],
-        Meta(description="Of a Hub dataset: the subset, or a pattern such as '*'. Repeatable."),
+        Meta(description="A Hub dataset's subset or a workbook's sheet, or a pattern. Repeatable."),
     ] = ()
     split: Annotated[
         tuple[str, ...],

@@ -86,7 +86,7 @@ class IngestStage(Stage[IngestPart, IngestManifest]):
     def inputs(self) -> dict[str, Any]:
         # A list: the files' order decides the parts' numbers.
         annotations = [[source.name, _digest(source), *source.roots] for source in self.sources]
-        beside = [source.layout for source in self.sources if isinstance(source.layout, FileStream)]
+        beside = [stream for source in self.sources for stream in source.beside]
         beside += [recaption.stream for recaption in self.recaptions.values() if recaption.stream]
         captions = {
             path: storage.content_digest(path) for path in {stream.path for stream in beside}
