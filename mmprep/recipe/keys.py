@@ -29,7 +29,12 @@ class RecipeSettings(Settings, frozen=True, kw_only=True):
 
 class DatasetSettings(Settings, frozen=True, kw_only=True):
     files: Annotated[
-        tuple[str, ...], Meta(min_length=1, description="What `mmprep ingest` would be given.")
+        tuple[str, ...],
+        Meta(
+            min_length=1,
+            description="What `mmprep ingest` would be given, or InternVL's or LLaMA-Factory's "
+            "list of datasets.",
+        ),
     ]
     weight: Annotated[
         float,

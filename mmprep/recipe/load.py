@@ -6,7 +6,7 @@ import re
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from msgspec.structs import asdict
 
@@ -14,11 +14,15 @@ from mmprep import storage
 from mmprep.encode.settings import EncodeSettings
 from mmprep.errors import SettingsError
 from mmprep.ingest.inputs import inapplicable_to
+from mmprep.ingest.inputs.dataset_lists import dataset_list
+from mmprep.ingest.readers.stream import FileStream
 from mmprep.ingest.settings import IngestSettings
 from mmprep.ingest.stage import IngestStage
+from mmprep.ingest.values import suffix_of
 from mmprep.jobs.options import RunOptions
 from mmprep.pack.mixture import NAME, Input, split_name
 from mmprep.pack.settings import PackSettings
+from mmprep.recipe import listed
 from mmprep.recipe.keys import (
     PER_DATASET,
     TOP_LEVEL,
@@ -28,6 +32,7 @@ from mmprep.recipe.keys import (
     Values,
     assign,
 )
+from mmprep.recipe.listed import ListedDataset
 from mmprep.recipe.yaml_file import parse
 from mmprep.settings import Settings, refuse_unknown
 
@@ -62,6 +67,14 @@ class Recipe:
         return storage.join(self.output, "shards")
 
 
+@dataclass(frozen=True)
+class _Entry:
+    name: str
+    values: Values
+    samples: int | None = None
+    """How many of its records to draw. That becomes a weight, once they are counted."""
+
+
 def load_recipe(path: str, **options: object) -> Recipe:
     """Paths in a recipe are relative to its own folder. `options` override its `RunOptions`."""
     if storage.file_size(path) is None:
@@ -73,11 +86,20 @@ def load_recipe(path: str, **options: object) -> Recipe:
         whole, pack = _pick(RecipeSettings, top), _pick(PackSettings, top)
         output, datasets = _beside(base, whole.output), []
         running = _pick(RunOptions, top).replace(**options)
-        inheritance = Inheritance(whole.datasets)
-        for name, mapping in whole.datasets.items():
-            with within(f"dataset {name!r}"):
-                values = assign(mapping, PER_DATASET)
-                datasets.append(_dataset(name, top, values, base, output, inheritance))
+        entries = [
+            entry
+            for name, mapping in whole.datasets.items()
+            for entry in _entries(name, mapping, top, base)
+        ]
+        names = [entry.name for entry in entries]
+        if not names:
+            raise SettingsError("every listed dataset has 'repeat_time' 0; add one to train on")
+        if twice := next((name for name in names if names.count(name) > 1), None):
+            raise SettingsError(f"two datasets are named {twice!r}; rename one")
+        inheritance = Inheritance(names)
+        for entry in entries:
+            with within(f"dataset {entry.name!r}"):
+                datasets.append(_dataset(entry, top, base, output, inheritance))
         inheritance.require_used()
         if all(dataset.share.held_out for dataset in datasets):
             raise SettingsError("every dataset is held out; add one to train on")
@@ -89,7 +111,7 @@ def load_recipe(path: str, **options: object) -> Recipe:
             replace(dataset, encode=dataset.encode.replace(add_token=tokens))
             for dataset in datasets
         ]
-        lists = [_id_file(base, file, whole.datasets) for file in pack.exclude_ids]
+        lists = [_id_file(base, file, names) for file in pack.exclude_ids]
         return Recipe(output, datasets, pack.replace(exclude_ids=lists), running)
 
 
@@ -141,9 +163,57 @@ def _id_file(base: str, text: str, names: Collection[str] = ()) -> str:
     return prefix + path
 
 
+def _entries(name: str, mapping: dict[str, Any], top: Values, base: str) -> Iterator[_Entry]:
+    """The dataset itself, or if its file is another trainer's list, each that it chooses there."""
+    with within(f"dataset {name!r}"):
+        given = assign({"files": mapping.get("files")}, PER_DATASET)[DatasetSettings]["files"]
+        alone = isinstance(given, list | tuple) and len(given) == 1 and isinstance(given[0], str)
+        path = _beside(base, given[0]) if alone and suffix_of(given[0]) == "json" else ""
+        is_file = path and not storage.in_zip(path) and storage.file_size(path)
+        if not (found := is_file and dataset_list(FileStream.of(path).as_text(None))):
+            yield _Entry(name, assign(mapping, PER_DATASET))
+            return
+        # `ignore` may name keys of the list's entries, as well as keys of their records.
+        ignored = mapping.get("ignore") or []
+        ignored = list(map(str, ignored if isinstance(ignored, list) else [ignored]))
+        rest = [key for key in ignored if all(key not in e for e in found.entries.values())]
+        mapping = {key: value for key, value in mapping.items() if key != "ignore"}
+        values = assign(mapping | {"ignore": rest} if rest else mapping, PER_DATASET)
+        with within(path):
+            for key in listed.chosen(found, _pick(IngestSettings, values).subset):
+                with within(repr(key)):
+                    dataset = listed.translate(found, key, path, base, ignored)
+                    if dataset.weight:
+                        folder = re.sub(r"[^\w.-]+", "_", f"{name}.{key}")
+                        own = _merged(dataset, values, top, found.trainer == "InternVL")
+                        yield _Entry(folder, own, dataset.samples)
+
+
+def _merged(dataset: ListedDataset, values: Values, top: Values, own_root: bool) -> Values:
+    """The keys beside the list win over an entry's. Weights multiply, and `column` adds up."""
+    if (dataset.weight != 1 or dataset.samples) and top[PackSettings].get("token_budget"):
+        raise SettingsError(
+            "it says how often its samples are used, but with 'token_budget' each dataset has a "
+            "share; remove that, or add `ignore: [repeat_time, num_samples]` to the dataset"
+        )
+    share, given = _pick(DatasetSettings, values), _pick(IngestSettings, values)
+    ingest = dataset.ingest | {k: v for k, v in values[IngestSettings].items() if k != "subset"}
+    if "column" in dataset.ingest:
+        ingest["column"] = [*dataset.ingest["column"], *given.column]
+    if not own_root and "media_root" in top[IngestSettings].keys() - values[IngestSettings].keys():
+        ingest.pop("media_root", None)
+    weight = share.weight * dataset.weight
+    return {
+        DatasetSettings: values[DatasetSettings] | {"files": [dataset.files], "weight": weight},
+        IngestSettings: ingest,
+        EncodeSettings: dataset.encode | values[EncodeSettings],
+    }
+
+
 def _dataset(
-    name: str, top: Values, values: Values, base: str, output: str, inheritance: Inheritance
+    entry: _Entry, top: Values, base: str, output: str, inheritance: Inheritance
 ) -> Dataset:
+    name, values = entry.name, entry.values
     if not re.fullmatch(NAME, name):
         raise SettingsError("its name becomes a folder; use letters, digits, '.', '-' and '_'")
     share = _pick(DatasetSettings, values)
@@ -164,10 +234,13 @@ def _dataset(
         return frozenset(top[kind].keys() - values[kind].keys())
 
     ingest = inheritance.applicable(name, ingest, inherited(IngestSettings), inapplicable_to(files))
+    stage = IngestStage(files, ingest, base)
+    if entry.samples:
+        share = share.replace(weight=share.weight * entry.samples / max(1, stage.plan().count))
     return Dataset(
         name,
         share.replace(exclude_ids=[_id_file(base, file) for file in share.exclude_ids]),
-        IngestStage(files, ingest, base),
+        stage,
         _resolved(encode, base),
         inherited(EncodeSettings),
         *(storage.join(output, "datasets", name, stage) for stage in ("samples", "encoded")),

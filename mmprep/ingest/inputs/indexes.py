@@ -8,6 +8,7 @@ from typing import Any
 
 from mmprep import storage
 from mmprep.errors import SettingsError
+from mmprep.ingest.inputs.dataset_lists import dataset_list
 from mmprep.ingest.locate.paths import RedirectRule, portable, redirect, remote_locations
 from mmprep.ingest.readers import excel, kaldi, lhotse
 from mmprep.ingest.readers.base import AnnotationFile, value_or_error
@@ -101,6 +102,11 @@ class IndexExpander:
             yield from self._listed(source, folder)
         elif b'"shardlist"' in head and (index := _json(source)).get("shardlist") is not None:
             yield from self._shards(index, name, folder)
+        elif source.container.startswith("json") and (listed := dataset_list(source.stream)):
+            raise SettingsError(
+                f"{name} is {listed.trainer}'s list of datasets, each with settings of its own; "
+                "give it alone as a dataset's `files` in a recipe, or name the files that it lists"
+            )
         elif source.container == "excel":
             yield from excel.sheets_of(source, self.settings.subset, self.wanted)
         else:
