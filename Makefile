@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 RECIPES := llava vila longvu qwen2.5-vl internvl audio-flamingo-3 vace
 
-.PHONY: install lint quick test browser demo bench compare lock schema $(RECIPES)
+.PHONY: install lint quick test browser demo fuzz bench compare lock schema $(RECIPES)
 
 install: $(READY)
 
@@ -37,6 +37,10 @@ demo: $(READY)
 	$(BIN)/python examples/make_demo_data.py out/demo/data
 	$(BIN)/mmprep run recipes/demo.yaml --overwrite
 	$(BIN)/mmprep inspect out/demo --pack 0
+
+# make fuzz [SEED=N] [CASES=N] [ONLY="json tars"]: the long run of what tests/test_fuzz.py samples.
+fuzz: $(READY)
+	$(BIN)/python -m tools.fuzz $(ONLY) --seed $(or $(SEED),0) --cases $(or $(CASES),100000)
 
 # make NAME DATA=FOLDER [MODEL=NAME_OR_FOLDER] [OUT=FOLDER] [FLAGS=--dry-run]
 # A recipe takes paths from its own folder, so those given here are made absolute.

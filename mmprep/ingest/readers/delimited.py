@@ -38,7 +38,11 @@ from mmprep.ingest.values import (
 class CsvRow(NamedTuple):
     lines: list[str]
     cells: list[str] | None
-    """None if its quotes do not match."""
+    """None if its quotes do not match, or are ambiguous."""
+    settled: bool = True
+    """False if reading it looked at later lines, so that no chunk may end after it."""
+    ambiguous: bool = False
+    """Whether it is a line of what may be one row with a quoted cell, or several rows."""
 
 
 def split_rows(lines: Iterable[str], delimiter: str, width: int = 0) -> Iterator[CsvRow]:
@@ -67,13 +71,18 @@ def split_rows(lines: Iterable[str], delimiter: str, width: int = 0) -> Iterator
             if '"' in line
             else _unquoted_cells(line, delimiter)
         )
-        unclosed = max(unclosed - 1, len(taken) - 2 if cells is None else 0)
-        if cells is None or (len(taken) > 1 and _are_rows(taken, delimiter, width)):
+        unclosed = max(0, unclosed - 1, len(taken) - 2 if cells is None else 0)
+        several = cells is not None and len(taken) > 1 and _are_rows(taken, delimiter, width)
+        if several and len(cells or ()) == width and not _name_media(taken, delimiter):
+            for left, line in enumerate(taken, 1 - len(taken)):
+                yield CsvRow([line], None if line.strip() else [""], not (left or ahead), True)
+            continue
+        if cells is None or several:
             ahead.extendleft(reversed(taken[1:]))
             # Most tab-separated files quote nothing: there a quote is just text.
             is_text = delimiter == "\t" and _are_rows([line], delimiter, width)
             taken, cells = [line], _unquoted_cells(line, delimiter) if is_text else None
-        yield CsvRow(taken, cells)
+        yield CsvRow(taken, cells, not ahead)
 
 
 def _unquoted_cells(line: str, delimiter: str) -> list[str]:
@@ -85,7 +94,14 @@ def _are_rows(lines: list[str], delimiter: str, width: int) -> bool:
     rows = [_unquoted_cells(line, delimiter) for line in lines if line.strip()]
     if {len(row) for row in rows} != {width or max(2, len(rows[0]))}:
         return False
-    return delimiter == "\t" or any(all(map(kind_of, column)) for column in zip(*rows, strict=True))
+    return delimiter == "\t" or _name_media(lines, delimiter)
+
+
+def _name_media(lines: list[str], delimiter: str) -> bool:
+    """Whether, if each line is a row, some column holds only paths."""
+    rows = [_unquoted_cells(line, delimiter) for line in lines if line.strip()]
+    columns = zip(*rows, strict=True)
+    return any(all(kind_of(cell) and '"' not in cell for cell in column) for column in columns)
 
 
 def _quoted_cells(lines: Iterator[str], delimiter: str, taken: list[str]) -> list[str] | None:
@@ -172,8 +188,10 @@ def header_among(
 
 
 def _header(table: Iterable[CsvRow], delimiter: str, known: set[str]) -> CsvHeader:
-    rows, passed, titles = [], 0, 0
-    for row in islice(table, _ROWS_SEEN):
+    rows, passed, titles = list[CsvHeader](), 0, 0
+    for row in table:
+        if len(rows) == _ROWS_SEEN:
+            break
         passed += len(row.lines)
         if has_text(row):
             names = tuple(plain_key(cell) for cell in row.cells or ())
@@ -248,7 +266,7 @@ def _chunks(source: AnnotationFile) -> Iterator[Chunk]:
     for row in split_rows(lines, header.delimiter, len(header.names)):
         size, spanned = size + _size(row.lines), spanned + len(row.lines)
         count += is_record(row, header)
-        if size >= stream.BLOCK_BYTES:
+        if size >= stream.BLOCK_BYTES and row.settled:
             yield Chunk(source, first, count, offset, size)
             offset, first = offset + size, first + spanned
             size = count = spanned = 0
@@ -271,6 +289,11 @@ def _record(row: CsvRow, source: AnnotationFile) -> dict[str, Any]:
     names, cells, text = source.layout.names, row.cells, "".join(row.lines)
     if not text.isascii():
         decode_text(text.encode(errors="surrogateescape"))
+    if row.ambiguous:
+        raise bad_record(
+            f"the quotes around {brief(text.strip())} and the lines next to it may make them one "
+            "row or several; remove a stray quote, or save the table with commas"
+        )
     if cells is None:
         raise bad_record(
             f"the quotes in {brief(text.strip())} do not match; put the whole cell in "

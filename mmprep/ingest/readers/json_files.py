@@ -244,11 +244,11 @@ def _chunks(source: AnnotationFile) -> list[Chunk]:
         block = whole[max(0, layout.start - position) :]
         position += len(whole)
         if scanner.closed:
-            tail = (tail + block).strip()[: values.MAX_RECORD_BYTES]
+            tail = (tail + block).lstrip()[: values.MAX_RECORD_BYTES]
             continue
         ends, base = scanner.feed(block).tolist() if block else [], position - len(block)
         if scanner.closed:
-            tail = block[ends[-1] + 1 :].strip()
+            tail = block[ends[-1] + 1 :].lstrip()
             last = block[ends[-2] + 1 if len(ends) > 1 else 0 : ends[-1]]
             if not last.strip() and (blank or len(ends) > 1):
                 ends.pop()  # The array is empty, or has a comma after its last record.
@@ -322,17 +322,18 @@ def _pieces(chunk: Chunk, layout: JsonLayout) -> Sequence[bytes | msgspec.Raw]:
     data = chunk.data()
     if not layout.keyed:
         with suppress(ValueError, RecursionError):  # Faster than the scanner, but stricter.
-            if len(pieces := _split(b"[%b]" % data)) == chunk.count:
-                return pieces
+            if len(raw := _split(b"[%b]" % data)) == chunk.count:
+                return raw
     ends = [-1, *ArrayScanner().feed(data + b",").tolist()]
-    form = b"{%b}" if layout.keyed else b"%b"
-    return [form % data[start + 1 : end] for start, end in pairwise(ends)]
+    pieces = [data[start + 1 : end] for start, end in pairwise(ends)]
+    # Nothing between two commas stays a syntax error.
+    return [b"{%b}" % p if layout.keyed and p.strip() else p for p in pieces]
 
 
 def _keyed(member: Any) -> Any:
     if isinstance(member, BadSample):
         return member
-    key, value = next(iter(member.items()), ("", None))
+    ((key, value),) = member.items()
     if not isinstance(value, dict):
         return value
     return {"id": key, "file": key, **value} if kind_of(key) else {"id": key, **value}

@@ -1,5 +1,6 @@
 """WebDataset tars. Their media stays where it is, unless compression gives it no byte range."""
 
+import errno
 import os.path
 import re
 import tarfile
@@ -117,6 +118,8 @@ def _scan(file: IO[bytes]) -> tuple[list[_MemberGroup], bool]:
     try:
         with tarfile.open(fileobj=file, mode="r:", encoding="utf-8", errors="replace") as tar:
             for member in tar:
+                if member.size < 0 or tar.offset <= member.offset:  # tarfile would go in circles.
+                    raise tarfile.ReadError
                 folder, name = os.path.split(member.name.removeprefix("./"))
                 stem, dot, rest = name.lower().partition(".")
                 files[member.name] = (
@@ -135,7 +138,11 @@ def _scan(file: IO[bytes]) -> tuple[list[_MemberGroup], bool]:
             file.seek(tar.offset)
         end = file.read(1 << 20)
         whole = len(end) >= tarfile.BLOCKSIZE and not end.strip(b"\0")
-    except (tarfile.TarError, ValueError, OverflowError):
+    except (tarfile.TarError, ValueError, OverflowError, MemoryError, RecursionError):
+        whole = False  # tarfile believes any size that a header gives.
+    except OSError as error:
+        if error.errno != errno.EINVAL:  # It also seeks to any place.
+            raise
         whole = False
     groups = groups if whole else groups[:-1]
     return [

@@ -233,3 +233,15 @@ def test_coco_captions_are_joined_to_their_images(tmp_path):
     (tmp_path / "a.json").write_text(json.dumps(coco))
     joined, lost = read(tmp_path / "a.json")
     assert (joined, "no id 3" in str(lost)) == ({"image": "b.jpg", **captions[0]}, True)
+
+
+def test_a_block_may_end_at_a_space_beside_the_records(tmp_path, monkeypatch):
+    monkeypatch.setattr(stream, "BLOCK_BYTES", 1)
+    (tmp_path / "a.json").write_text(json.dumps({"data": RECORDS, "two words": 1}))
+    assert "'two words'" in str(ingest(tmp_path / "a.json", tmp_path / "out").notes)
+
+
+def test_two_commas_among_records_by_id_are_no_record(tmp_path):
+    (tmp_path / "a.json").write_text('{"a": {"text": "x"},, "b": {"text": "y"}}')
+    with pytest.raises(RunError, match=r"a\.json:2: not valid JSON"):
+        read(tmp_path / "a.json")

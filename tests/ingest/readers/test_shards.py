@@ -263,3 +263,14 @@ def test_named_text_members_stay_the_fields_of_one_record(tmp_path):
     path = write_tar(tmp_path / "a.tar", named_by_content("k.in.jpg k.in.txt k.out.txt"))
     (sample,) = ingested(path, column=["question=in.txt", "answer=out.txt"])
     assert parts(sample) == [b"k.in.jpg", "k.in.txt", "k.out.txt"]
+
+
+@pytest.mark.parametrize(
+    ("size", "kind"), [(-512, b"0"), (1 << 62, b"0"), (1 << 50, b"L"), (1 << 70, b"x")]
+)
+def test_a_header_with_an_impossible_size_is_damage(size, kind, tmp_path):
+    path, member = write_tar(tmp_path / "a.tar", [("a.txt", b"x")]), tarfile.TarInfo("b.txt")
+    member.size, member.type = size, kind
+    path.write_bytes(path.read_bytes()[:1024] + member.tobuf(tarfile.GNU_FORMAT) + bytes(2048))
+    with pytest.raises(RunError, match="cut short or damaged"):
+        ingested(path)

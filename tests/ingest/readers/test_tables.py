@@ -156,7 +156,7 @@ def test_wrong_columns_stop_the_run_before_it_starts(text, settings, message, tm
         ("a.txt", "a.jpg\tx, y\nb.jpg\tz", {}, "[image a.jpg] x, y", 2),
         ("a.csv", "1|x, y|x, y\n2|z, w|z, w", {"column": "text=2"}, "x, y", 2),
         ("a.csv", "n:text\n1:x, y", {"delimiter": ":"}, "x, y", 1),
-        ("a.tsv", 'image\ttext\na\t"x\nb\ty\n\nc\t27"', {}, '[image a] "x', 3),
+        ("a.tsv", 'image\ttext\na.jpg\t"x\nb.jpg\ty\n\nc.jpg\t27"', {}, '[image a.jpg] "x', 3),
         ("a.csv", 'image,text\na.jpg,"x\nb.jpg,y\nc.jpg,27"', {}, "[image b.jpg] y", 2),
         ("a.txt", "Image, video, more\nx, y, z", {}, "Image, video, more", 2),
         ("a.txt", "[[Intro]] x", {}, "[[Intro]] x", 1),
@@ -245,3 +245,22 @@ def test_each_dialect_reads_the_same_from_each_container(name, tmp_path):
             assert outline(sample) == turns.splitlines(), file
             tried += 1
     assert tried > 10
+
+
+@pytest.mark.parametrize("block", [1, 1 << 20])
+def test_a_broken_row_leaves_the_next_ones_line_break_alone(block, tmp_path, monkeypatch):
+    monkeypatch.setattr(stream, "BLOCK_BYTES", block)
+    found = samples(tmp_path / "a.csv", 'id,text\n1,"a"b\n2,"two\nlines, here"\n')
+    assert found == [("2", ["document: two\\nlines, here"])]
+
+
+def test_lines_between_tabs_that_may_be_one_row_or_two_are_rejected(tmp_path):
+    rows = [["id", "text"], ["1", "if a:\n\tb()"], ["2", "x"]]
+    assert samples(tmp_path / "a.tsv", table(rows, delimiter="\t"), max_rejects=1) == [
+        ("2", ["document: x"])
+    ]
+    assert ["one row or several" in r["message"] for r in rejects(tmp_path / "out")] == [True] * 2
+
+
+def test_a_table_may_begin_far_down(tmp_path):
+    assert samples(tmp_path / "a.csv", ",,\n" * 70 + table()) == EXPECTED
