@@ -13,7 +13,7 @@ from mmprep.ingest.readers.base import AnnotationFile, Container, value_or_error
 from mmprep.ingest.readers.coco import COCO
 from mmprep.ingest.readers.delimited import DELIMITED, DELIMITERS, column_names, find_header
 from mmprep.ingest.readers.excel import EXCEL, WORKBOOKS
-from mmprep.ingest.readers.foreign import foreign_format, unknown_format
+from mmprep.ingest.readers.foreign import UNKNOWN_BINARY, foreign_format
 from mmprep.ingest.readers.json_files import (
     JSON_DOCUMENT,
     JSON_LINES,
@@ -84,7 +84,8 @@ def recognise(
         return AnnotationFile(name, stream, "pickle")
     if suffix in WORKBOOKS and head.startswith(b"PK"):
         return AnnotationFile(name, stream, "excel")
-    if what := foreign_format(head, suffix):
+    is_text = suffix == "txt" and settings.format == "text"
+    if not is_text and (what := foreign_format(head, suffix)):
         raise SettingsError(f"{name} is {what}")
     text = AnnotationFile(name, stream.as_text(settings.encoding), "txt")
     return _text(text, suffix, settings, wanted)
@@ -96,7 +97,7 @@ def _text(
     name, head = source.name, source.stream.head()
     controls = len(re.findall(rb"[\0-\x08\x0e-\x1a]", head[:1024]))
     if controls > 4 + len(head[:1024]) // 64:
-        raise SettingsError(f"{name} is {unknown_format(head[:1024], suffix)}")
+        raise SettingsError(f"{name} is {UNKNOWN_BINARY}")
     if not head.strip() or (suffix == "txt" and settings.format == "text"):
         return source
     if suffix in _JSON or _OPENS_JSON.match(head):

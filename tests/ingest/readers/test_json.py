@@ -191,13 +191,16 @@ def database():
         (bytes(999), "only zeros"),
         (lzma.compress(b"{}"), "with xz"),
         (bz2.compress(b"{}"), "with bzip2"),
-        (gzip.compress(gzip.compress(b"{}", mtime=0), mtime=0), "compressed twice"),
+        (gzip.compress(gzip.compress(b"{}", mtime=0), mtime=0), "Only one layer"),
         (written(lambda file: np.save(file, [1])), "NumPy array"),
         (written(lambda file: np.savez(file, a=[1])), "NumPy archive"),
         (written(lambda file: orc.write_table(pa.table({"a": [1]}), file)), "an ORC file"),
-        *((written(partial(Image.new("L", (9, 9)).save, format=f)), "an image") for f in PICTURES),
+        *(
+            (written(partial(Image.new("L", (9, 9)).save, format=f)), f"(?i)a {f} .*image")
+            for f in PICTURES
+        ),
         (written(partial(Image.new("L", (9, 9)).save, format="PDF")), "a PDF document"),
-        (written(lambda file: soundfile.write(file, [0.0], 8000, format="FLAC")), "a sound"),
+        (written(lambda file: soundfile.write(file, [0.0], 8000, format="FLAC")), "a FLAC sound"),
         (safetensors.numpy.save({"a": np.ones(2)}), "a safetensors file"),
         (database(), "SQLite database"),
         (b'<?xml version="1.0"?><annotation/>', "XML"),
