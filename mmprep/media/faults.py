@@ -1,6 +1,7 @@
 """The limits and rejects that all decoders share. Limits are checked before allocating."""
 
 from mmprep.errors import BadSample
+from mmprep.storage.signatures import format_of
 
 MAX_PIXELS = 175_000_000
 """Of one image or frame, just under Pillow's own limit. Checked in the header, before decoding."""
@@ -23,8 +24,12 @@ def damaged(path: str, evidence: object) -> BadSample:
 
 def not_a(kind: str, path: str, content: bytes) -> BadSample:
     """For a file that no decoder of this kind recognises, given how it begins."""
-    head = content[:24]
-    looks = "is a web page" if head.lstrip().startswith(b"<") else f"begins with {head!r}"
+    text = " ".join(content[:40].decode(errors="replace").split())
+    looks = (
+        f"is text ({text!r})" if text.isascii() and text.isprintable() else "has no known format"
+    )
+    if found := format_of(content[:1024]):
+        looks = f"is {found.name}"
     return BadSample(
         "bad_media", f"{path} is no readable {kind} file: it {looks}; replace it with one"
     )

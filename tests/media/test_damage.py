@@ -1,5 +1,6 @@
 """Whatever happens to a file's bytes, the outcome is a result or a reject, never an exception."""
 
+import gzip
 import random
 from contextlib import suppress
 from pathlib import Path
@@ -7,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from mmprep.errors import BadSample
+from mmprep.media import faults
 from mmprep.media.audio import read_audio
 from mmprep.media.image import read_image
 from tests.support.decoding import decode
@@ -42,3 +44,17 @@ def test_random_damage_is_never_our_exception(suffix, write, read, tmp_path):
             read(str(path))
             survived += 1
     assert survived < 150, "no damage was noticed"
+
+
+@pytest.mark.parametrize(
+    ("data", "named"),
+    [
+        (b"<svg xmlns='x'/>", "it is an SVG drawing"),
+        (gzip.compress(b"x", mtime=0), "it is compressed with gzip"),
+        (b"Not\nFound", "it is text ('Not Found')"),
+        (bytes(range(9, 99)), "it has no known format"),
+    ],
+    ids=["svg", "gzip", "text", "binary"],
+)
+def test_a_format_that_no_decoder_reads_is_named(data, named):
+    assert f"{named};" in str(faults.not_a("image", "a.jpg", data))
