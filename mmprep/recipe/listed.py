@@ -25,7 +25,7 @@ from mmprep.sample import Sample
 from mmprep.settings import suggest
 
 E = TypeVar("E", bound=Struct)
-_Count = Annotated[int, Meta(ge=1)]
+_Positive = Annotated[int, Meta(ge=1)]
 
 
 @dataclass
@@ -86,7 +86,7 @@ class _InternVlEntry(Struct):
     annotation: str
     root: str | None = None
     repeat_time: Annotated[float, Meta(ge=0)] = 1
-    max_dynamic_patch: _Count | None = None
+    max_dynamic_patch: _Positive | None = None
     data_augment: bool = False
     length: Any = None
     """InternVL does not read it either."""
@@ -141,7 +141,7 @@ class _FactoryEntry(Struct):
     subset: str | None = None
     split: str = "train"
     folder: str | None = None
-    num_samples: _Count | None = None
+    num_samples: _Positive | None = None
     formatting: Literal["alpaca", "sharegpt", "openai"] = "alpaca"
     ranking: bool = False
     columns: dict[str, str | None] | None = None

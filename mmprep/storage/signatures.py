@@ -3,9 +3,9 @@
 import re
 from typing import Literal, NamedTuple
 
-Family = Literal["archive", "compressed", "data", "sheet", "document", "media", "download"]
+FormatKind = Literal["archive", "compressed", "data", "sheet", "document", "media", "download"]
 
-_SIGNATURES: dict[Family, dict[bytes, str]] = {
+_SIGNATURES: dict[FormatKind, dict[bytes, str]] = {
     "download": {
         rb"(?i)\s*<(!doctype html|html)": "a web page",
         rb"version https://git-lfs": "a Git LFS pointer",
@@ -74,7 +74,7 @@ _SIGNATURES: dict[Family, dict[bytes, str]] = {
 class FileFormat(NamedTuple):
     name: str
     """To follow "it is"."""
-    family: Family
+    kind: FormatKind
 
 
 def format_of(head: bytes) -> FileFormat | None:
@@ -82,8 +82,8 @@ def format_of(head: bytes) -> FileFormat | None:
     >>> format_of(b"%PDF-1.7").name, format_of(b"Plain text")
     ('a PDF document', None)
     """
-    for family, names in _SIGNATURES.items():
+    for kind, names in _SIGNATURES.items():
         for signature, name in names.items():
             if re.match(signature, head, re.DOTALL):
-                return FileFormat(name, family)
+                return FileFormat(name, kind)
     return None

@@ -2,9 +2,9 @@
 
 import re
 
-from mmprep.storage.signatures import Family, FileFormat, format_of
+from mmprep.storage.signatures import FileFormat, FormatKind, format_of
 
-_FIXES: dict[Family, str] = {
+_FIXES: dict[FormatKind, str] = {
     "archive": "name a file in it as A.zip/FILE, or name it .xlsx if it is an Excel workbook",
     "compressed": "unpack it. Only one layer of gzip or zstd is read as it is",
     "data": "export its records as JSON Lines or Parquet",
@@ -34,7 +34,7 @@ UNKNOWN_BINARY = (
 def foreign_format(head: bytes, suffix: str) -> str | None:
     """What the file is and what to do, to follow "NAME is". `head` is how it begins."""
     if found := _BY_SUFFIX.get(suffix) or format_of(head):
-        return f"{found.name}; {_FIXES[found.family]}"
+        return f"{found.name}; {_FIXES[found.kind]}"
     for signature, what in _KALDI.items():
         if re.match(signature, head, re.DOTALL):
             return what

@@ -140,7 +140,7 @@ class ArrayScanner:
         return escaped[escaped < len(data)]
 
 
-_TEXT = rb'"(?:[^"\\]|\\.)*"'
+_TEXT = rb'"(?:[^"\\\0-\x1f]|\\.)*"'
 _MEMBER = re.compile(rb"\s*(?P<key>%b)\s*:\s*(?P<opens>.)" % _TEXT, re.DOTALL)
 _FIRST_IS_OBJECT = re.compile(rb"\s*(%b\s*:\s*)?\{" % _TEXT)
 _TURN = re.compile(rb'(?i)\s*\{\s*"(role|from|content)"')
