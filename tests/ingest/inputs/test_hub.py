@@ -219,3 +219,31 @@ def test_each_mistake_names_its_fix(hub, tmp_path):
 def test_the_globs_of_a_card(pattern, expected):
     files = ["a/1.csv", "a/4.csv", "a/b/2.csv", "set [v1.0]/3.csv"]
     assert data_files("set", files, {"default": {"data_files": pattern}}, [], []) == (expected, [])
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"a.wav": "a", "a.txt": "One", "b.wav": "b", "b.txt": "Two"},
+        {
+            "r.wav": "r",
+            "wav.scp": "r r.wav",
+            "segments": "a r 0 1\nb r 1 2",
+            "text": "a One\nb Two",
+        },
+    ],
+    ids=["captions", "kaldi"],
+)
+def test_the_files_beside_the_annotations_are_joined_to_them(files, hub, tmp_path):
+    hub.push(files)
+    ingest(NAME, tmp_path / "out", strict=True)
+    found = [sample["messages"][0]["content"] for sample in printed(tmp_path / "out")]
+    assert [(sound["type"], text["text"]) for sound, text in found] == [
+        ("audio", "One"),
+        ("audio", "Two"),
+    ]
+
+
+def test_a_card_nested_without_bounds_is_refused():
+    with pytest.raises(SettingsError, match="nested over 50 levels"):
+        configs_in(b"---\nconfigs: " + b"[" * 3000 + b"\n---", "set")
