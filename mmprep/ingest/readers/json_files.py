@@ -248,6 +248,11 @@ def _chunks(source: AnnotationFile) -> list[Chunk]:
             continue
         ends, base = scanner.feed(block).tolist() if block else [], position - len(block)
         if scanner.closed:
+            if block[ends[-1]] != ord("}" if layout.keyed else "]"):
+                raise RunError(
+                    f"{source.name}:{first + len(ends) - 1}: a bracket here closes a brace, or a "
+                    "brace a bracket; mend this record's brackets"
+                )
             tail = block[ends[-1] + 1 :].lstrip()
             last = block[ends[-2] + 1 if len(ends) > 1 else 0 : ends[-1]]
             if not last.strip() and (blank or len(ends) > 1):

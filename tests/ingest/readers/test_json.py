@@ -244,7 +244,14 @@ def test_a_block_may_end_at_a_space_beside_the_records(tmp_path, monkeypatch):
     assert "'two words'" in str(ingest(tmp_path / "a.json", tmp_path / "out").notes)
 
 
-def test_two_commas_among_records_by_id_are_no_record(tmp_path):
-    (tmp_path / "a.json").write_text('{"a": {"text": "x"},, "b": {"text": "y"}}')
-    with pytest.raises(RunError, match=r"a\.json:2: not valid JSON"):
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ('{"a": {"text": "x"},, "b": {"text": "y"}}', "not valid JSON"),
+        ('[{"text": "x"}, {"text": "y"}}', "a bracket here closes a brace"),
+    ],
+)
+def test_a_syntax_error_between_records_fails_the_run(text, cause, tmp_path):
+    (tmp_path / "a.json").write_text(text)
+    with pytest.raises(RunError, match=rf"a\.json:2: {cause}"):
         read(tmp_path / "a.json")
