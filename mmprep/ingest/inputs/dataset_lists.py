@@ -28,9 +28,9 @@ class DatasetList:
     """By the datasets' names."""
 
 
-def dataset_list(stream: FileStream) -> DatasetList | None:
+def dataset_list(stream: FileStream, head: bytes | None = None) -> DatasetList | None:
     """From InternVL's meta JSON or LLaMA-Factory's `dataset_info.json`, whatever its name."""
-    if not _OPENS.match(stream.head(4096)):
+    if not _OPENS.match(stream.head(4096) if head is None else head[:4096]):
         return None
     entries = value_or_error(parse_json, stream.head(_MOST_BYTES))
     if not (isinstance(entries, dict) and all(isinstance(e, dict) for e in entries.values())):

@@ -50,7 +50,7 @@ class IndexExpander:
     def _joined(self, sources: Sequence[AnnotationFile]) -> Iterator[AnnotationFile]:
         """lhotse's supervisions take their recordings: the file of the like name, or else those
         that are named too. Either file of a pair may be the one that is named."""
-        kinds = {source.name: lhotse.manifest_kind(source) for source in sources}
+        kinds = {source.name: source.half for source in sources}
         given = [source for source in sources if kinds[source.name] == "recordings"]
         alone = {name: kind for name, kind in kinds.items() if kind}
         for source in sources:
@@ -84,7 +84,7 @@ class IndexExpander:
         other = next((other for other in sources if other.name == name), None)
         if not other and source.name == source.stream.path and storage.file_size(name):
             other = self._open(name, name, source.roots)
-        return other if other and lhotse.manifest_kind(other) == _COUNTERPARTS[kind] else None
+        return other if other and other.half == _COUNTERPARTS[kind] else None
 
     def _rooted(self, source: AnnotationFile) -> AnnotationFile:
         """Kaldi's and lhotse's paths start where their recipe ran, which is some folder above."""
@@ -102,7 +102,7 @@ class IndexExpander:
             yield from self._listed(source, folder)
         elif b'"shardlist"' in head and (index := _json(source)).get("shardlist") is not None:
             yield from self._shards(index, name, folder)
-        elif source.container.startswith("json") and (listed := dataset_list(source.stream)):
+        elif listed := dataset_list(source.stream, head):
             raise SettingsError(
                 f"{name} is {listed.trainer}'s list of datasets, each with settings of its own; "
                 "give it alone as a dataset's `files` in a recipe, or name the files that it lists"

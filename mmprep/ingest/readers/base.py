@@ -37,6 +37,8 @@ class AnnotationFile:
     """The file's version before it was first read, to notice a change in mid-run."""
     beside: tuple[FileStream, ...] = ()
     """The other files that its records are joined to."""
+    half: str | None = None
+    """If it is useless without another file, what it holds: `recordings` or `supervisions`."""
 
 
 @dataclass(frozen=True)

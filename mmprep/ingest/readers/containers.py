@@ -22,7 +22,7 @@ from mmprep.ingest.readers.json_files import (
     non_json_hint,
     parse_json,
 )
-from mmprep.ingest.readers.lhotse import LHOTSE
+from mmprep.ingest.readers.lhotse import LHOTSE, manifest_kind
 from mmprep.ingest.readers.lines import TEXT
 from mmprep.ingest.readers.parquet import PARQUET, parquet_columns
 from mmprep.ingest.readers.pickles import PICKLE
@@ -101,7 +101,8 @@ def _text(
     if not head.strip() or (suffix == "txt" and settings.format == "text"):
         return source
     if suffix in _JSON or _OPENS_JSON.match(head):
-        return _json(source, head)
+        source = _json(source, head)
+        return replace(source, half=manifest_kind(source, head))
     folder, base = os.path.split(name)
     if suffix == "scp" or (
         base == kaldi.SEGMENTS and storage.exists(storage.join(folder, kaldi.SOUNDS))

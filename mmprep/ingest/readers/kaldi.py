@@ -52,19 +52,15 @@ def with_its_folder(source: AnnotationFile, encoding: str | None) -> AnnotationF
 
 
 def _entry(line: bytes) -> tuple[bytes, bytes]:
-    key, *rest = line.split(maxsplit=1)
-    return key, b"".join(rest).strip()
-
-
-def _entries(stream: FileStream) -> Iterator[tuple[bytes, bytes]]:
-    return map(_entry, filter(bytes.strip, stream.whole().splitlines()))
+    words = line.split(None, 1)
+    return words[0], words[1].strip() if len(words) > 1 else b""
 
 
 @lru_cache(2)
 def _table(stream: FileStream) -> dict[bytes, bytes | None]:
     """None for a key that has two values."""
     table: dict[bytes, bytes | None] = {}
-    for key, value in _entries(stream):
+    for key, value in map(_entry, filter(bytes.strip, stream.whole().splitlines())):
         if table.setdefault(key, value) != value:
             table[key] = None
     return table
@@ -113,13 +109,13 @@ def _counting_unused(lines: Container) -> Container:
 
     def chunks(source: AnnotationFile) -> Iterator[Chunk]:
         folder: KaldiFolder = source.layout
-        unused = {stream: set(_table(stream)) for stream in source.beside}
-        for key, rest in _entries(source.stream) if unused else ():
-            if folder.transcripts:
-                unused[folder.transcripts].discard(key)
-            if rest and folder.sounds in unused:
-                unused[folder.sounds].discard(_entry(rest)[0])
-        notes = [(f"line(s) of {s.path} that no utterance uses", len(unused[s])) for s in unused]
+        data = source.stream.whole().splitlines() if source.beside else []
+        notes = []
+        for stream in source.beside:
+            place = int(stream == folder.sounds)  # Of a line's word that is that file's key.
+            words = (line.split(None, place + 1) for line in data)
+            unused = _table(stream).keys() - {line[place] for line in words if len(line) > place}
+            notes.append((f"line(s) of {stream.path} that no utterance uses", len(unused)))
         yield from lines.chunks(replace(source, notes=tuple(notes)))
 
     return Container(chunks, lines.read)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import Any, Literal
+from typing import Any
 
 from mmprep.errors import BadSample, RunError
 from mmprep.ingest.readers.base import (
@@ -37,14 +37,15 @@ def _records(source: AnnotationFile) -> Iterator[NumberedRecord]:
 
 
 def _first(source: AnnotationFile) -> dict[str, Any]:
-    _, record = next(_records(source), (0, None))
+    try:
+        _, record = next(_records(source), (0, None))
+    except RunError:  # Reading it will say so.
+        return {}
     return record if isinstance(record, dict) else {}
 
 
-def manifest_kind(source: AnnotationFile) -> Literal["recordings", "supervisions"] | None:
-    if source.container not in _JSON:
-        return None
-    if not re.search(rb'"(recording_id|sources)"', source.stream.head(4096)):
+def manifest_kind(source: AnnotationFile, head: bytes) -> str | None:
+    if source.container not in _JSON or not re.search(rb'"(recording_id|sources)"', head[:4096]):
         return None
     keys = _first(source).keys()
     if keys >= _RECORDING and keys <= _RECORDING | _RECORDING_MAY:
