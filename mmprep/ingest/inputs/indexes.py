@@ -9,6 +9,7 @@ from typing import Any
 from mmprep import storage
 from mmprep.errors import SettingsError
 from mmprep.ingest.inputs.dataset_lists import dataset_list
+from mmprep.ingest.inputs.recordings import with_recordings
 from mmprep.ingest.locate.paths import RedirectRule, portable, redirect, remote_locations
 from mmprep.ingest.readers import excel, kaldi, lhotse
 from mmprep.ingest.readers.base import AnnotationFile, value_or_error
@@ -19,7 +20,6 @@ from mmprep.ingest.settings import IngestSettings
 _MAY_BE_INDEX = ("json", "json_record", "jsonl", "txt")
 _LISTING = re.compile(r"(?i)([^,]*),\s*(\S.*\.jsonl?(\.gz|\.zst)?)")
 """A line of MindSpeed-MM's `combine`, `sorafeatured` and `vace` manifests."""
-_COUNTERPARTS = {"recordings": "supervisions", "supervisions": "recordings"}
 _FIRST_PATHS = {"scp": kaldi.first_path, "segments": kaldi.first_path, "lhotse": lhotse.first_path}
 
 
@@ -45,46 +45,7 @@ class IndexExpander:
         listed = {source.name for name, source in found if source.name != name}
         sources = [source for name, source in found if source.name != name or name not in listed]
         distinct = {(s.name, s.roots, *(other.path for other in s.beside)): s for s in sources}
-        return list(map(self._rooted, self._joined(list(distinct.values()))))
-
-    def _joined(self, sources: Sequence[AnnotationFile]) -> Iterator[AnnotationFile]:
-        """lhotse's supervisions take their recordings: the file of the like name, or else those
-        that are named too. Either file of a pair may be the one that is named."""
-        kinds = {source.name: source.half for source in sources}
-        given = [source for source in sources if kinds[source.name] == "recordings"]
-        alone = {name: kind for name, kind in kinds.items() if kind}
-        for source in sources:
-            if not (kind := kinds[source.name]):
-                yield source
-                continue
-            if (cuts := _renamed(source.name, kind, "cuts")) in kinds and cuts != source.name:
-                raise SettingsError(
-                    f"{cuts} and {source.name} hold the same sounds; name only the cuts, or only "
-                    "the supervisions"
-                )
-            other = self._counterpart(source, kind, sources)
-            if kind == "supervisions" and (other or given):
-                files = [source, other] if other else [source, *given]
-            elif other and other.name not in kinds:
-                files = [other, source]
-            else:
-                continue
-            yield lhotse.joined(files[0], files[1:])
-            for file in files:
-                alone.pop(file.name, None)
-        for name, kind in alone.items():
-            raise SettingsError(
-                f"{name} holds lhotse's {kind}; name the file of their {_COUNTERPARTS[kind]} too"
-            )
-
-    def _counterpart(
-        self, source: AnnotationFile, kind: str, sources: Sequence[AnnotationFile]
-    ) -> AnnotationFile | None:
-        name = _renamed(source.name, kind, _COUNTERPARTS[kind])
-        other = next((other for other in sources if other.name == name), None)
-        if not other and source.name == source.stream.path and storage.file_size(name):
-            other = self._open(name, name, source.roots)
-        return other if other and other.half == _COUNTERPARTS[kind] else None
+        return list(map(self._rooted, with_recordings(list(distinct.values()), self._open)))
 
     def _rooted(self, source: AnnotationFile) -> AnnotationFile:
         """Kaldi's and lhotse's paths start where their recipe ran, which is some folder above."""
@@ -176,11 +137,6 @@ class IndexExpander:
             path = self._file(url if beside else based, folder, name)
             source = self._open(path, path, self.settings.media_root or (folder,))
             yield replace(source, declared=_count(shard.get("nsamples")))
-
-
-def _renamed(path: str, old: str, new: str) -> str:
-    folder, name = os.path.split(path)
-    return storage.join(folder, name.replace(old, new))
 
 
 def base_of(path: str, folder: str) -> str | None:
