@@ -72,7 +72,6 @@ RECORD = {
     "a": "A",
     "system": "S",
     "history": [["h", "g"]],
-    "pics": ["play/images/a.png"],
     "good": "G",
     "bad": "B",
     **llava("C", "D"),
@@ -105,7 +104,8 @@ SHAREGPT = {"formatting": "sharegpt"}
 )
 def test_only_the_columns_that_llama_factory_reads_are_trained(entry, shown, listing):
     entries = {"a": {"file_name": "sub/r.json", **entry}, "other": {"script_url": "x"}}
-    (dataset,) = listing(entries, "subset: a", {"vendor/sub/r.json": [RECORD]})
+    record = RECORD | ({"pics": ["play/images/a.png"]} if "[image" in shown else {})
+    (dataset,) = listing(entries, "subset: a", {"vendor/sub/r.json": [record]})
     assert turns(dataset) == [shown]
 
 

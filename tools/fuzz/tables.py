@@ -47,7 +47,10 @@ def _opens_rows_of_media(
     if line not in rows or len(lines) < 2 or {len(row) for row in cells} != {len(rows[1])}:
         return False
     columns = zip(*cells, strict=True)
-    named = any(all(cell.strip().endswith(b".jpg") for cell in column) for column in columns)
+    named = any(
+        all(cell.decode(errors="replace").strip().endswith(".jpg") for cell in column)
+        for column in columns
+    )
     return named or len(rows[line]) != len(rows[1])
 
 
