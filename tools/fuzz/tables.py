@@ -42,15 +42,12 @@ def _opens_rows_of_media(
     the header.
     """
     end = next((start for start in rows if start > line), end)
-    lines = [one for one in data.splitlines()[line - 1 : end - 1] if one.strip()]
-    cells = [one.split(delimiter.encode()) for one in lines]
-    if line not in rows or len(lines) < 2 or {len(row) for row in cells} != {len(rows[1])}:
+    lines = [one.decode(errors="replace") for one in data.splitlines()[line - 1 : end - 1]]
+    cells = [one.split(delimiter) for one in lines if one.strip()]
+    if line not in rows or len(cells) < 2 or {len(row) for row in cells} != {len(rows[1])}:
         return False
     columns = zip(*cells, strict=True)
-    named = any(
-        all(cell.decode(errors="replace").strip().endswith(".jpg") for cell in column)
-        for column in columns
-    )
+    named = any(all(cell.strip().endswith(".jpg") for cell in column) for column in columns)
     return named or len(rows[line]) != len(rows[1])
 
 

@@ -10,7 +10,7 @@ from random import Random
 from typing import Any
 
 from mmprep.errors import BadSample
-from mmprep.ingest.values import TarMedia, kind_of
+from mmprep.ingest.values import KINDS, TarMedia
 from tools.fuzz.common import read, text
 
 _FIELDS = [(0, 100), (124, 12), (156, 1), (157, 100), (257, 8), (345, 155), (482, 13)]
@@ -100,7 +100,9 @@ def case(draw: Random, folder: Path) -> str:
         theirs = [
             (normpath(member.name.lower()), tar.extractfile(member).read())
             for member in tar
-            if member.isreg() and kind_of(member.name) and not member.issparse()
+            if member.isreg()
+            and member.name.lower().rpartition(".")[2] in KINDS
+            and not member.issparse()
         ]
     ours = [item for record in records for item in _media(record, data)]
     assert set(ours) <= set(theirs), (list(items), numbered)
