@@ -1,5 +1,6 @@
 """Opening the annotation files. An index or a manifest is replaced by the files that it lists."""
 
+import os.path
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -7,7 +8,10 @@ from typing import Any
 
 from mmprep import storage
 from mmprep.errors import SettingsError
+from mmprep.ingest.inputs.dataset_lists import dataset_list
+from mmprep.ingest.inputs.recordings import with_recordings
 from mmprep.ingest.locate.paths import RedirectRule, portable, redirect, remote_locations
+from mmprep.ingest.readers import excel, kaldi, lhotse
 from mmprep.ingest.readers.base import AnnotationFile, value_or_error
 from mmprep.ingest.readers.containers import recognise
 from mmprep.ingest.readers.json_files import parse_json
@@ -16,6 +20,7 @@ from mmprep.ingest.settings import IngestSettings
 _MAY_BE_INDEX = ("json", "json_record", "jsonl", "txt")
 _LISTING = re.compile(r"(?i)([^,]*),\s*(\S.*\.jsonl?(\.gz|\.zst)?)")
 """A line of MindSpeed-MM's `combine`, `sorafeatured` and `vace` manifests."""
+_FIRST_PATHS = {"scp": kaldi.first_path, "segments": kaldi.first_path, "lhotse": lhotse.first_path}
 
 
 @dataclass(frozen=True)
@@ -39,7 +44,17 @@ class IndexExpander:
         # A folder or a glob may lead both to an index and to the files that it lists.
         listed = {source.name for name, source in found if source.name != name}
         sources = [source for name, source in found if source.name != name or name not in listed]
-        return list({(source.name, source.roots): source for source in sources}.values())
+        distinct = {(s.name, s.roots, *(other.path for other in s.beside)): s for s in sources}
+        return list(map(self._rooted, with_recordings(list(distinct.values()), self._open)))
+
+    def _rooted(self, source: AnnotationFile) -> AnnotationFile:
+        """Kaldi's and lhotse's paths start where their recipe ran, which is some folder above."""
+        if source.container not in _FIRST_PATHS or self.settings.media_root:
+            return source
+        path = redirect(portable(_FIRST_PATHS[source.container](source)), self.rules)
+        if (base := base_of(path, source.roots[0])) in (None, *source.roots):
+            return source
+        return replace(source, roots=(str(base), *source.roots))
 
     def _in(self, name: str, file: FileLocation) -> Iterator[AnnotationFile]:
         source, folder = self._open(name, file.path, file.roots), file.folder
@@ -48,14 +63,22 @@ class IndexExpander:
             yield from self._listed(source, folder)
         elif b'"shardlist"' in head and (index := _json(source)).get("shardlist") is not None:
             yield from self._shards(index, name, folder)
+        elif listed := dataset_list(source.stream, head):
+            raise SettingsError(
+                f"{name} is {listed.trainer}'s list of datasets, each with settings of its own; "
+                "give it alone as a dataset's `files` in a recipe, or name the files that it lists"
+            )
+        elif source.container == "excel":
+            yield from excel.sheets_of(source, self.settings.subset, self.wanted)
         else:
             yield source
 
     def _open(self, name: str, path: str, roots: tuple[str, ...]) -> AnnotationFile:
         version = storage.version_of(path)
-        source = replace(
-            recognise(name, path, self.settings, self.wanted), roots=roots, version=version
-        )
+        source = recognise(name, path, self.settings, self.wanted)
+        if source.stream.path != path:  # Kaldi's `segments` stand in for their list of sounds.
+            version = storage.version_of(source.stream.path)
+        source = replace(source, roots=roots, version=version)
         stem = re.sub(r"\.[^./]*(\.gz|\.zst)?$", "", path)
         count: Any = None
         if source.container == "tar" and storage.file_size(stats := f"{stem}_stats.json"):
@@ -114,6 +137,16 @@ class IndexExpander:
             path = self._file(url if beside else based, folder, name)
             source = self._open(path, path, self.settings.media_root or (folder,))
             yield replace(source, declared=_count(shard.get("nsamples")))
+
+
+def base_of(path: str, folder: str) -> str | None:
+    """The nearest local folder, from `folder` upwards, under which a relative path exists."""
+    if not path or os.path.isabs(path) or any(map(storage.is_remote, (path, folder))):
+        return None
+    while not storage.exists(storage.join(folder, path)):
+        if folder == (folder := os.path.dirname(folder)):
+            return None
+    return folder
 
 
 def is_listing(head: bytes) -> bool:

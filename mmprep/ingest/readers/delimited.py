@@ -6,7 +6,7 @@ Every cell is text, and an empty one is a missing value. A stray quote spoils on
 import csv
 import re
 from collections import Counter, deque
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any, NamedTuple
@@ -38,7 +38,11 @@ from mmprep.ingest.values import (
 class CsvRow(NamedTuple):
     lines: list[str]
     cells: list[str] | None
-    """None if its quotes do not match."""
+    """None if its quotes do not match, or are ambiguous."""
+    settled: bool = True
+    """False if reading it looked at later lines, so that no chunk may end after it."""
+    ambiguous: bool = False
+    """Whether it is a line of what may be one row with a quoted cell, or several rows."""
 
 
 def split_rows(lines: Iterable[str], delimiter: str, width: int = 0) -> Iterator[CsvRow]:
@@ -67,13 +71,18 @@ def split_rows(lines: Iterable[str], delimiter: str, width: int = 0) -> Iterator
             if '"' in line
             else _unquoted_cells(line, delimiter)
         )
-        unclosed = max(unclosed - 1, len(taken) - 2 if cells is None else 0)
-        if cells is None or (len(taken) > 1 and _are_rows(taken, delimiter, width)):
+        unclosed = max(0, unclosed - 1, len(taken) - 2 if cells is None else 0)
+        several = cells is not None and len(taken) > 1 and _are_rows(taken, delimiter, width)
+        if several and len(cells or ()) == width and not _name_media(taken, delimiter):
+            for left, line in enumerate(taken, 1 - len(taken)):
+                yield CsvRow([line], None if line.strip() else [""], not (left or ahead), True)
+            continue
+        if cells is None or several:
             ahead.extendleft(reversed(taken[1:]))
             # Most tab-separated files quote nothing: there a quote is just text.
             is_text = delimiter == "\t" and _are_rows([line], delimiter, width)
             taken, cells = [line], _unquoted_cells(line, delimiter) if is_text else None
-        yield CsvRow(taken, cells)
+        yield CsvRow(taken, cells, not ahead)
 
 
 def _unquoted_cells(line: str, delimiter: str) -> list[str]:
@@ -85,7 +94,14 @@ def _are_rows(lines: list[str], delimiter: str, width: int) -> bool:
     rows = [_unquoted_cells(line, delimiter) for line in lines if line.strip()]
     if {len(row) for row in rows} != {width or max(2, len(rows[0]))}:
         return False
-    return delimiter == "\t" or any(all(map(kind_of, column)) for column in zip(*rows, strict=True))
+    return delimiter == "\t" or _name_media(lines, delimiter)
+
+
+def _name_media(lines: list[str], delimiter: str) -> bool:
+    """Whether, if each line is a row, some column holds only paths."""
+    rows = [_unquoted_cells(line, delimiter) for line in lines if line.strip()]
+    columns = zip(*rows, strict=True)
+    return any(all(kind_of(cell) and '"' not in cell for cell in column) for column in columns)
 
 
 def _quoted_cells(lines: Iterator[str], delimiter: str, taken: list[str]) -> list[str] | None:
@@ -144,14 +160,21 @@ class CsvHeader:
 def find_header(head: bytes, wanted: Collection[str], delimiters: str) -> CsvHeader:
     """`wanted` are the columns that flags name."""
     lines = decoded_lines(head)
+    return header_among(lambda delimiter: split_rows(lines, delimiter), wanted, delimiters)
+
+
+def header_among(
+    rows: Callable[[str], Iterable[CsvRow]], wanted: Collection[str], delimiters: str
+) -> CsvHeader:
+    """`rows` gives the table's rows, if they are split at a delimiter."""
     known = {*FIELD_OF, *map(plain_key, wanted), *(plain_key(w).split(".")[0] for w in wanted)}
     by_number = bool(wanted) and all(name.isdecimal() for name in wanted)
-    found = [_header(lines, delimiter, known) for delimiter in delimiters]
+    found = [_header(rows(delimiter), delimiter, known) for delimiter in delimiters]
     header = max(
         found, key=lambda candidate: (candidate.known, len(candidate.names) > 1, candidate.fit)
     )
     if len(header.names) == 1:
-        header = _header(lines, _NO_DELIMITER, known)
+        header = _header(rows(_NO_DELIMITER), _NO_DELIMITER, known)
     if by_number and not set(wanted) & set(header.names):
         numbers = tuple(str(i + 1) for i in range(len(header.names)))
         if header.known == len(numbers):
@@ -164,9 +187,11 @@ def find_header(head: bytes, wanted: Collection[str], delimiters: str) -> CsvHea
     return header
 
 
-def _header(lines: list[str], delimiter: str, known: set[str]) -> CsvHeader:
-    rows, passed, titles = [], 0, 0
-    for row in islice(split_rows(lines, delimiter), _ROWS_SEEN):
+def _header(table: Iterable[CsvRow], delimiter: str, known: set[str]) -> CsvHeader:
+    rows, passed, titles = list[CsvHeader](), 0, 0
+    for row in table:
+        if len(rows) == _ROWS_SEEN:
+            break
         passed += len(row.lines)
         if has_text(row):
             names = tuple(plain_key(cell) for cell in row.cells or ())
@@ -210,13 +235,12 @@ _TURN_LISTS = {"prompt", "completion", "chosen", "rejected"}
 """Columns that may hold text, or else a list, which a cell can only spell out."""
 
 
-def _rows(lines: Iterable[str], header: CsvHeader) -> Iterator[tuple[CsvRow, bool]]:
-    """Each row, and whether it is a record. Joined files repeat their header."""
-    for row in split_rows(lines, header.delimiter, len(header.names)):
-        cells = row.cells or [""]
-        may_repeat = len(cells) > 1 and cells[0][-1:].lower() == header.names[0][-1:]
-        repeats = may_repeat and header.known and tuple(map(plain_key, cells)) == header.names
-        yield row, has_text(row) and not repeats
+def is_record(row: CsvRow, header: CsvHeader) -> bool:
+    """Joined files repeat their header."""
+    cells = row.cells or [""]
+    may_repeat = len(cells) > 1 and cells[0][-1:].lower() == header.names[0][-1:]
+    repeats = may_repeat and header.known and tuple(map(plain_key, cells)) == header.names
+    return has_text(row) and not repeats
 
 
 def _size(lines: Iterable[str]) -> int:
@@ -239,9 +263,10 @@ def _chunks(source: AnnotationFile) -> Iterator[Chunk]:
     lines = _lines(source)
     offset, first = _size(islice(lines, header.lines)), header.lines + 1
     size = count = spanned = 0
-    for row, is_record in _rows(lines, header):
-        size, count, spanned = size + _size(row.lines), count + is_record, spanned + len(row.lines)
-        if size >= stream.BLOCK_BYTES:
+    for row in split_rows(lines, header.delimiter, len(header.names)):
+        size, spanned = size + _size(row.lines), spanned + len(row.lines)
+        count += is_record(row, header)
+        if size >= stream.BLOCK_BYTES and row.settled:
             yield Chunk(source, first, count, offset, size)
             offset, first = offset + size, first + spanned
             size = count = spanned = 0
@@ -250,9 +275,9 @@ def _chunks(source: AnnotationFile) -> Iterator[Chunk]:
 
 def _read(chunk: Chunk, rows: Sequence[int]) -> Iterator[NumberedRecord]:
     def numbered() -> Iterator[tuple[int, CsvRow]]:
-        number = chunk.first
-        for row, is_record in _rows(decoded_lines(chunk.data()), chunk.source.layout):
-            if is_record:
+        number, header = chunk.first, chunk.source.layout
+        for row in split_rows(decoded_lines(chunk.data()), header.delimiter, len(header.names)):
+            if is_record(row, header):
                 yield number, row
             number += len(row.lines)
 
@@ -264,6 +289,11 @@ def _record(row: CsvRow, source: AnnotationFile) -> dict[str, Any]:
     names, cells, text = source.layout.names, row.cells, "".join(row.lines)
     if not text.isascii():
         decode_text(text.encode(errors="surrogateescape"))
+    if row.ambiguous:
+        raise bad_record(
+            f"the quotes around {brief(text.strip())} and the lines next to it may make them one "
+            "row or several; remove a stray quote, or save the table with commas"
+        )
     if cells is None:
         raise bad_record(
             f"the quotes in {brief(text.strip())} do not match; put the whole cell in "
@@ -274,6 +304,10 @@ def _record(row: CsvRow, source: AnnotationFile) -> dict[str, Any]:
             f"the row has {len(cells)} cell(s) and the header {len(names)}; put cells that hold "
             f"{source.layout.delimiter!r} or a line break in quotes, or remove the row"
         )
+    return record_of(cells, source)
+
+
+def record_of(cells: Iterable[str], source: AnnotationFile) -> dict[str, Any]:
     record: dict[str, Any] = dict(zip(source.columns or (), cells, strict=False))
     for name in _CAPTION_LISTS.intersection(record):
         value = structured(record[name])
@@ -285,4 +319,4 @@ def _record(row: CsvRow, source: AnnotationFile) -> dict[str, Any]:
     return record
 
 
-DELIMITED = Container(_chunks, _read)
+DELIMITED = Container(_chunks, _read, has_cells=True)
