@@ -42,7 +42,7 @@ class Batching(Struct, frozen=True, omit_defaults=True):
     longest_row: int | None = None
     """Beyond so many tokens of a row, the model goes by a token's place in that row."""
     alone: tuple[str, ...] = ()
-    """Kinds of media whose features or positions change with others of the kind in a batch."""
+    """Kinds of media whose features or positions change with the other media of a batch."""
 
     @property
     def encoder_decoder(self) -> bool:

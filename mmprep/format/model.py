@@ -117,23 +117,23 @@ class ModelInfo(Struct, frozen=True):
     @property
     def has_conflicts(self) -> bool:
         """Whether `conflict` can find any."""
-        layouts = self.media.values()
-        shared = len({m.token_id for m in layouts}) < len({m.values_key for m in layouts})
-        return (
-            shared
-            or bool(self.alone)
-            or any(type(m).conflict is not Layout.conflict for m in layouts)
-        )
+        own_rule = any(type(m).conflict is not Layout.conflict for m in self.media.values())
+        exclusive = any(self.exclude_each_other(*kinds) for kinds in combinations(self.media, 2))
+        return own_rule or exclusive or bool(self.alone)
+
+    def exclude_each_other(self, kind: str, other: str) -> bool:
+        """Whether the model would put the features of each at the placeholders of both."""
+        first, second = self.media[kind], self.media[other]
+        shared = first.token_id == second.token_id and first.values_key != second.values_key
+        return shared and first.fills_every_placeholder
 
     def conflict(self, documents: Sequence[Sequence[MediaItem]]) -> str | None:
         """What the model cannot take in one batch, given each document's items."""
-        for kind in self.alone:
-            if sum(any(item.kind == kind for item in items) for items in documents) > 1:
-                return f"several documents with {kind}, which would change each other's features,"
         present = {item.kind: self.media[item.kind] for items in documents for item in items}
-        for (kind, layout), (other, second) in combinations(present.items(), 2):
-            # It would put the features of each at the placeholders of both.
-            if layout.token_id == second.token_id and layout.values_key != second.values_key:
+        for kind in present.keys() & self.alone if sum(map(bool, documents)) > 1 else ():
+            return f"a document with {kind} beside another with media, which would change it,"
+        for kind, other in combinations(present, 2):
+            if self.exclude_each_other(kind, other):
                 return f"{kind} and {other}"
         return next(filter(None, (layout.conflict(documents) for layout in present.values())), None)
 

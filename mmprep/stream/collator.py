@@ -212,6 +212,12 @@ class Collator:
         encoders = encoder_batches(packs, self.model, self._transform)
         self._require_divisible(row)
         self._require_one_batch(packs)
+        if (self.split or self.dummy_media) and not all(encoder.items for encoder in encoders):
+            for kind in {e.kind for e in encoders if e.items}.intersection(self.model.alone):
+                raise SettingsError(
+                    f"in {self.model.name}, dummy media would change the features of {kind}; "
+                    "give dummy_media=False, and no split"
+                )
         spans = sorted(
             span for encoder in encoders for _, item in encoder.items for span in item.spans
         )

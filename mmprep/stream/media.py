@@ -117,7 +117,12 @@ def encoder_batches(
             meta = replace(item, spans=spans, block=block)
             encoders[model.media[item.kind].values_key].items.append((pack, meta))
         documents += len(pack.record.meta.documents)
-    return list(encoders.values())
+    # Of kinds that exclude each other, one stands for all. They have one encoder.
+    kept = [encoder for encoder in encoders.values() if encoder.items]
+    for encoder in (encoder for encoder in encoders.values() if not encoder.items):
+        if not any(model.exclude_each_other(encoder.kind, other.kind) for other in kept):
+            kept.append(encoder)
+    return [encoder for encoder in encoders.values() if any(encoder is other for other in kept)]
 
 
 def expand_all(

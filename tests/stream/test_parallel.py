@@ -2,11 +2,14 @@
 
 import json
 import re
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from mmprep import Collator, PackedDataset
+from tests.support import tiny
+from tests.support.checkpoints import BUILDERS
 from tests.support.media import write_image, write_sound, write_video
 from tests.support.pipeline import chat, encoded, pack, read_tars
 from tests.support.processes import python
@@ -29,6 +32,7 @@ FAMILIES = {
     "llava": ("image", {}),
     "onevision": ("image video", {}),
     "flamingo": ("audio", {}),
+    "glm4v": ("image", {}),
 }
 """Beside Qwen2.5-VL: the kinds of media, and budgets that keep them small."""
 
@@ -79,7 +83,12 @@ def results(mixed_shards, standin, tmp_path_factory):
     add("sample", 2, "split_step", shards=shards, numbers=[text], split="zigzag", mean="sample")
     add("sharded", 2, "split_step", shards=shards, numbers=numbers, split="zigzag", fsdp=True)
     for family in FAMILIES:
-        own = family_shards(standin(family), folder / family)
+        if family in BUILDERS:
+            checkpoint = standin(family)
+        else:
+            tiny.build(family, path := folder / f"{family}-model")
+            checkpoint = SimpleNamespace(name=family, path=str(path))
+        own = family_shards(checkpoint, folder / family)
         add(family, 2, "split_step", shards=own, numbers=[0, 1], split="zigzag")
         add(f"{family} ddp", 2, "data_parallel_step", shards=own, steps=[[0, 1]], wrapper="ddp")
     for wrapper in ("ddp", "fsdp"):

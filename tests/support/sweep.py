@@ -29,7 +29,8 @@ AFFECTED_BY_NEIGHBOURS = {
     **dict.fromkeys(["granite_speech", "granite_speech_plus", "fun_asr_nano"], ("audio",)),
     **dict.fromkeys(["moonshine", "phi4_multimodal"], ("audio",)),
 }
-"""Even in padded rows. The first numbers a batch's images, and the others see their padding."""
+"""Even in padded rows. The first numbers a batch's images, and the others see their padding.
+Phi-4 also projects sound otherwise wherever a batch has an image."""
 SHIFTS_NO_LABELS = ("pp_formulanet", "vision-encoder-decoder")
 """The other encoder-decoders make their decoder's ids themselves, which checks ours."""
 
@@ -230,7 +231,10 @@ class Sweep:
     def assert_right(self):
         self.assert_tensors()
         assert (error := self.error()) <= self.tolerance, f"logits are off by {error:.2g}"
-        if self.info.media and not self.info.has_conflicts:
+        if self.info.media and self.info.model_type not in (
+            "mllama",
+            "phi4_multimodal",
+        ):  # They refuse.
             error = self.error(dummy_media=True)
             assert error <= self.tolerance, f"beside dummies, logits are off by {error:.2g}"
         for dataset in self.datasets:

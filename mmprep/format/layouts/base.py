@@ -93,6 +93,8 @@ class Layout(Struct, frozen=True, tag_field="layout"):
     holds: ClassVar[Literal["pictures", "sound"]] = "pictures"
     tolerance: ClassVar[float] = 1e-5
     """How far its values may be from the processor's."""
+    fills_every_placeholder: ClassVar[bool] = False
+    """Whether the model takes each `token_id` of a batch for this kind's, as transformers' do."""
 
     @classmethod
     def tag(cls) -> str:

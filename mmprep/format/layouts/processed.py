@@ -132,6 +132,8 @@ class Processed(Layout, frozen=True, tag="processed"):
     frames: int | None = None
     """Set if the model takes a batch's videos as one array, so that all have so many."""
 
+    fills_every_placeholder: ClassVar[bool] = True
+
     def expand(self, items: Sequence[DeviceMedia], dtype: torch.dtype) -> dict[str, Any]:
         result = {}
         for name, argument in self.arguments.items():

@@ -15,7 +15,7 @@ from mmprep.models.generic.processor import MARK, Decoded, Processor, Unsupporte
 Ids = NDArray[np.int64]
 
 
-class Block(NamedTuple):
+class Replacement(NamedTuple):
     """The first four are as in `EncodedMedia`."""
 
     prompt: str
@@ -73,7 +73,7 @@ class Dialogue:
 
     def blocks(
         self, items: Sequence[Decoded], before: str = ""
-    ) -> tuple[list[Block], dict[str, Any]]:
+    ) -> tuple[list[Replacement], dict[str, Any]]:
         """For the items of one document. Also gives their tensors."""
         outputs = self.processor([before + self.marked(items)], [items])
         ids = outputs["input_ids"][0].numpy()
@@ -89,7 +89,9 @@ class Dialogue:
                 raise Unsupported(f"writes no placeholders of one kind for the {item.kind}")
             offsets = None if positions is None else [positions[:, start:stop][:, r] for r in runs]
             values = {name: _by_id(name, own, outputs[name][0, start:stop]) for name in self.arrays}
-            blocks.append(Block(self._text(short), [len(run) for run in runs], offsets, values))
+            blocks.append(
+                Replacement(self._text(short), [len(run) for run in runs], offsets, values)
+            )
         return blocks, self.media_of(outputs)
 
     def _text(self, ids: Ids) -> str:

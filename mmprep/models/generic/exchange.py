@@ -14,7 +14,7 @@ from mmprep.format.layouts.base import NO_PLACEHOLDER
 from mmprep.format.layouts.processed import Processed, ProcessedSound
 from mmprep.media.source import name_of
 from mmprep.models.exchange import Exchange, Question
-from mmprep.models.generic.blocks import Block, Dialogue
+from mmprep.models.generic.blocks import Dialogue, Replacement
 from mmprep.models.generic.layout import Outputs, dummy_tensors, unpadded, values_key
 from mmprep.models.generic.learn import Learner, placeholder_token
 from mmprep.models.generic.part import ProcessedPart, frames_for, refused
@@ -56,7 +56,7 @@ class ProcessorExchange(Exchange):
             outputs = self.outputs(part.dialogue.processor, question, [decoded])
             ids = outputs["input_ids"][0].tolist() if "input_ids" in outputs else []
             tokens = ids.count(part.layout.token_id)
-            block = Block("", [tokens] if tokens else [], None, {})
+            block = Replacement("", [tokens] if tokens else [], None, {})
             encoded = part.encoded(decoded, block, part.dialogue.media_of(outputs), facts)
         except Unsupported as why:
             raise refused(name_of(media), why) from None

@@ -24,7 +24,7 @@ from mmprep.media.video import ChosenFrames
 from mmprep.media.video.sampling import FrameRule
 from mmprep.media.video.timeline import Timeline
 from mmprep.models.budgets import Budgets
-from mmprep.models.generic.blocks import Block, Dialogue
+from mmprep.models.generic.blocks import Dialogue, Replacement
 from mmprep.models.generic.layout import learn_argument, off_axis
 from mmprep.models.generic.processor import Decoded, Processor, Unsupported, cause_of
 from mmprep.models.generic.tensors import stored
@@ -159,7 +159,11 @@ class ProcessedPart(MediaPart):
         return decode(media, context, self.dialogue.processor, self.frames)
 
     def encoded(
-        self, decoded: Decoded, block: Block, outputs: Mapping[str, Any], facts: dict[str, Any]
+        self,
+        decoded: Decoded,
+        block: Replacement,
+        outputs: Mapping[str, Any],
+        facts: dict[str, Any],
     ) -> ProcessedMedia:
         tensors: dict[str, NDArray[Any]] = {}
         for name, values in outputs.items():

@@ -89,7 +89,7 @@ SIZES = {
     **_each(16, "index_topk indexer_budget chunk_size log_scaling_n_floor rel_extent"),
     "index_head_dim": 32,
     # With few heads, many scores are 0, and which of those are chosen depends on a row's length.
-    **_each(32, "index_n_heads indexer_n_heads index_num_heads"),
+    **_each(32, "index_n_heads indexer_n_heads"),
     "position_embedding_size": 1024,
     "num_kv_shared_layers": 0,
     "num_nextn_predict_layers": 0,
