@@ -13,7 +13,9 @@ $(READY): pyproject.toml constraints.txt
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	touch $@
 
-PYTEST := $(BIN)/pytest -q -n 2 --dist loadfile --no-loadscope-reorder
+# One thread for each process, and freed memory is kept, since faulting it in again takes long.
+PYTEST := OMP_NUM_THREADS=1 MALLOC_MMAP_THRESHOLD_=33554432 MALLOC_TRIM_THRESHOLD_=1073741824 \
+	$(BIN)/pytest -q -n 2 --dist loadfile --no-loadscope-reorder
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -68,10 +70,10 @@ bench: $(READY)
 compare: $(READY)
 	$(BIN)/python -m tools.compare $(or $(WITH),HEAD) $(ONLY)
 
-# make models [ONLY="gemma3 text"] [FLAGS=--update]. What only some types need lies apart.
+# make models [ONLY="gemma3 text"] [UPDATE=1]. What only some types need lies apart.
 models: $(READY)
 	$(BIN)/pip install --quiet --no-deps --upgrade --target out/model-needs --requirement tools/models-requirements.txt
-	OMP_NUM_THREADS=1 PYTHONPATH=out/model-needs $(BIN)/python -m tools.models $(ONLY) $(FLAGS)
+	OMP_NUM_THREADS=1 PYTHONPATH=out/model-needs $(BIN)/python -m tools.models $(ONLY) $(if $(UPDATE),--update)
 
 # Pins what is installed. As constraints, the CUDA packages apply only where torch asks for them.
 lock:

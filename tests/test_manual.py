@@ -29,7 +29,7 @@ from mmprep.models import load
 from mmprep.recipe.schema import recipe_schema
 from tests.support import manual
 from tests.support.checkpoints import SMOLVLM
-from tests.support.media import write_image, write_video
+from tests.support.media import write_image, write_sound, write_video
 from tests.support.pipeline import ROOT, chat, encode, ingest, pack, write_jsonl
 
 ONLY_PARSED = {
@@ -89,6 +89,8 @@ def prepared(tmp_path_factory, standin, in_this_process):
         write_jsonl(folder / f"{name}.json{'l' * (name == 'charts')}", records)
     write_jsonl(folder / "text.jsonl", [chat(f"{i} + 1?", str(i + 1)) for i in range(4)])
     write_video(folder / "v.mp4", frames=9)
+    speech = {"audio_filepath": write_sound(folder / "a.wav"), "text": "Ein Ton."}
+    write_jsonl(folder / "speech.jsonl", [speech])
     write_jsonl(folder / "videos.jsonl", [{"video": "v.mp4", "cap": "A blur."}])
     (folder / "data.txt").write_text(".,videos.jsonl\n")
     coco = {

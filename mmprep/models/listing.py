@@ -18,7 +18,7 @@ def listing(text: bool) -> Iterator[tuple[str, ...]]:
         *modeling_auto.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING_NAMES,
     }
     families = {name: f for f in reversed(all_families()) for name in f.model_types}
-    names = {*multimodal, *families}
+    names = {*multimodal, *families, *(name for name, row in tried().items() if row.media)}
     if text:
         names = set(modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES) - names
     for name in sorted(names):

@@ -83,7 +83,7 @@ def test_bad_budgets_stop_the_run_before_it_starts(name, settings, message, stan
 
 
 def test_unusable_checkpoints_are_named(standin, tmp_path):
-    tf.Blip2Config().save_pretrained(tmp_path / "blip")
+    tf.ViTConfig().save_pretrained(tmp_path / "vit")
     shutil.copytree(standin("text").path, tmp_path / "base")
     os.remove(tmp_path / "base" / "chat_template.jinja")
     (tmp_path / "empty").mkdir()
@@ -92,7 +92,7 @@ def test_unusable_checkpoints_are_named(standin, tmp_path):
         "{}"
     )
     for name, message in [
-        ("blip", "'blip-2'; supported are idefics3, .*qwen2_5_vl"),
+        ("vit", "'vit', which transformers has as no language model; `mmprep models` lists"),
         ("base", "no chat template"),
         ("partial", "has no vocabulary"),
         ("damaged", "cannot be loaded"),

@@ -66,8 +66,9 @@ def records_for(loaded, asks, folder):
         records += [
             chat([first, "What is a thing?"], "It is a first thing."),
             chat(["Look at a", second, "\nand say"], "A second."),
-            chat([second, other, "Alike?"], "No.", ["And ", *more, "?"], "Yes"),
         ]
+        if loaded.info.family != "audio-flamingo-3":  # Its processor takes one in a conversation.
+            records.append(chat([second, other, "Alike?"], "No.", ["And ", *more, "?"], "Yes"))
     return [{**record, "id": str(n), "language": "en"} for n, record in enumerate(records)]
 
 

@@ -49,7 +49,7 @@ class Levels(Struct, frozen=True):
 
     def values(self, codes: Tensor, dtype: torch.dtype) -> Tensor:
         tables, offsets = _on_device(self, codes.device, dtype)
-        places = (self.by_channel(codes) + offsets).flatten()
+        places = self.by_channel(codes).int().add_(offsets).flatten()
         return tables.index_select(0, places).view(codes.shape)
 
 

@@ -60,7 +60,12 @@ REFUSED = {
     "udop": "needs the box of each word on the page",
     "kyutai_speech_to_text": "needs a token for each frame of sound",
     "voxtral_realtime": "needs a token for each frame of sound",
+    **dict.fromkeys(
+        ["canary", "cohere_asr", "cohere_asr_v2", "seamless_m4t", "seamless_m4t_v2"],
+        "needs languages at the start of its decoder, which mmprep writes only for Whisper",
+    ),
     "cpmant": "attends to later tokens and to padding",
+    "kolibri1_1": "mixes packed documents, and gives other logits for a row padded on the right",
     "prophetnet": "gives logits that change with the length of a row",
     **dict.fromkeys(["dia", "pop2piano", "vibevoice"], "writes sound or music, not text"),
 }

@@ -66,7 +66,7 @@ def _by_time(times: NDArray[np.float64], sounds: int) -> list[bool]:
     'vvaavva'
     """
     order = np.argsort(np.concatenate([times, np.arange(sounds)]), kind="stable")
-    return list(order < len(times))
+    return [place < len(times) for place in order.tolist()]
 
 
 @dataclass(frozen=True, kw_only=True)

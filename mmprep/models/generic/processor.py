@@ -153,10 +153,12 @@ def model_class(config: Any) -> Any:
     """The one that gives logits, or None."""
     import transformers
 
-    mappings = (
+    mappings: tuple[Any, ...] = (
         transformers.MODEL_FOR_MULTIMODAL_LM_MAPPING,
         transformers.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING,
     )
+    if hasattr(config, "audio_config"):  # The Flamingos are listed only among translators.
+        mappings += (transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING,)
     return next((mapping[type(config)] for mapping in mappings if type(config) in mapping), None)
 
 

@@ -12,6 +12,8 @@ from torch import Tensor
 
 from mmprep.format.layouts.processed import ZEROS, Argument, Levels, RunLengths
 
+_CACHED = 1 << 14
+
 
 def stored(name: str, values: Tensor, argument: Argument) -> dict[str, NDArray[Any]]:
     if not values.is_floating_point():
@@ -36,16 +38,25 @@ def _narrowed(values: NDArray[Any]) -> NDArray[Any]:
 
 def as_bytes(values: Tensor, levels: Levels) -> tuple[Tensor, Tensor | None] | None:
     """Each value's place in its table, and where it is padding of 0. None if one is neither."""
-    if values.ndim < -levels.axis or values.shape[levels.axis] % (3 * levels.run):
-        return None
-    if not values.numel():
+    if (
+        not values.numel()
+        or values.ndim < -levels.axis
+        or values.shape[levels.axis] % (3 * levels.run)
+    ):
         return None
     values = values.contiguous()
-    low, high = (torch.tensor([[table[end]] for table in levels.tables]) for end in (0, -1))
-    scale = 255 / (high - low)
-    places = torch.addcmul(0.5 - low * scale, levels.by_channel(values), scale)
-    codes = places.clamp_(0, 255).to(torch.uint8).view(values.shape)
-    wrong = torch.from_numpy(levels.values(codes, torch.float32).numpy() != values.numpy())
+    codes, wrong = (torch.empty(values.shape, dtype=kind) for kind in (torch.uint8, torch.bool))
+    tables = np.array(levels.tables, np.float32)
+    scale = 255 / (tables[:, -1:] - tables[:, :1])
+    shift, offsets = 0.5 - tables[:, :1] * scale, np.array([[0], [256], [512]])
+    given, places, differ = (levels.by_channel(t).numpy() for t in (values, codes, wrong))
+    for piece in _pieces(given.shape):
+        scaled = given[piece] * scale
+        scaled += shift
+        with np.errstate(invalid="ignore"):  # What is no byte fails the comparison below.
+            places[piece] = scaled.astype(np.int32)
+        found = tables.take(places[piece] + offsets, mode="clip")
+        np.not_equal(found, given[piece], out=differ[piece])
     if not wrong.numpy().any():
         return codes, None
     if values.numpy().any(where=wrong.numpy()):
@@ -54,6 +65,14 @@ def as_bytes(values: Tensor, levels: Levels) -> tuple[Tensor, Tensor | None] | N
         if (wrong.numpy() == (first := wrong.narrow(axis, 0, 1)).numpy()).all():
             wrong = first
     return codes, wrong
+
+
+def _pieces(shape: Sequence[int]) -> Iterator[tuple[slice, slice, slice]]:
+    """Of [any, 3, any], small enough to stay in the processor's cache through all the steps."""
+    columns = min(shape[2], _CACHED)
+    rows = _CACHED // columns
+    for row, column in product(range(0, shape[0], rows), range(0, shape[2], columns)):
+        yield slice(row, row + rows), slice(None), slice(column, column + columns)
 
 
 def find_levels(examples: Sequence[Tensor], pictures: Any, options: Any) -> Levels | None:

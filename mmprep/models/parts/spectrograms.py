@@ -13,14 +13,13 @@ from mmprep.errors import BadSample
 from mmprep.format.layouts import MelFrames
 from mmprep.media import faults
 from mmprep.media.audio import read_audio
+from mmprep.media.audio.channels import Wave
 from mmprep.media.audio.mel import MelFilters, log_mel
 from mmprep.media.source import name_of
 from mmprep.models.budgets import Budgets
 from mmprep.models.parts.base import Context, EncodedMedia, MediaPart
 from mmprep.models.parts.windows import with_channel
 from mmprep.sample import Audio, Media
-
-Wave = NDArray[np.float32]
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,8 @@ _MULTIMODAL = {
     **MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES,
     # The auto classes name the Gemma 3 inside this classifier, and then load none of its weights.
     "shieldgemma2": "ShieldGemma2ForImageClassification",
+    "audioflamingo3": "AudioFlamingo3ForConditionalGeneration",
+    "musicflamingo": "MusicFlamingoForConditionalGeneration",
     "whisper": "WhisperForConditionalGeneration",
     "moonshine": "MoonshineForConditionalGeneration",
 }
