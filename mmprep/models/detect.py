@@ -1,6 +1,7 @@
 """Which family encodes a checkpoint."""
 
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import transformers
@@ -37,6 +38,9 @@ def detect(name: str, settings: ModelSettings) -> tuple[Checkpoint, Family, dict
             return checkpoint, family, family.media(checkpoint)
     require_usable(checkpoint.tokenizer, name)
     generic = generic_family(checkpoint, settings, name)
+    if family:
+        batching = generic.batching(config) or family.batching(config)
+        generic = replace(generic, batching=lambda _: batching)
     fast = None if family or settings.processor_arg else fast_path(generic, checkpoint, FAMILIES)
     return checkpoint, fast or generic, (fast or generic).media(checkpoint)
 

@@ -158,7 +158,8 @@ def _batching(family: Family, config: Any) -> Batching:
     if config is None:
         return PACKED
     found = batching_for(config)
-    batching = family.batching(config) or found
+    # The table's masks have the window of the checkpoint that was tried.
+    batching = family.batching(config) or (Batching("leaks") if found.masks else found)
     batching = msgspec.structs.replace(batching, alone=batching.alone or found.alone)
     ours = family.name in {built_in.name for built_in in (*FAMILIES, TEXT, GENERIC)}
     return batching if ours or family.batching(config) or known_obstacle(config) else PACKED

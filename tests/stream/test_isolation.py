@@ -64,6 +64,19 @@ def test_check_refuses_a_kernel_that_takes_no_mask(swept):
         swept("gemma3").datasets[0].check(model)
 
 
+def test_masks_follow_the_checkpoint_off_the_fast_path_too(swept, tmp_path):
+    path = shutil.copytree(swept("gemma3").info.name, tmp_path / "model")
+    config = json.loads((path / "config.json").read_text())
+    config["text_config"]["sliding_window"] = 5
+    (path / "config.json").write_text(json.dumps(config))
+    crops = {"do_pan_and_scan": True, "pan_and_scan_min_crop_size": 100}
+    sweep = Sweep(path, tiny.load_model(path), tmp_path / "work", processor_arg=crops)
+    sweep.oracle.options = crops
+    assert (sweep.info.family, quiet_collator(sweep.datasets[0]).packed) == ("generic", True)
+    assert max(len(item.spans) for items in sweep.items.values() for item in items) > 1
+    assert sweep.error() < 1e-3
+
+
 def test_masks_serve_eager_attention_too(swept):
     sweep = swept("gemma3")
     eager = deepcopy(sweep.model)
@@ -105,7 +118,8 @@ def test_a_trial_finds_image_blocks_that_are_taken_from_another_document(
 ):
     known = swept("gemma3")
     monkeypatch.delitem(tried(), "gemma3")
-    sweep = Sweep(known.info.name, known.model, tmp_path, processor_arg=["do_pan_and_scan=false"])
+    monkeypatch.setattr("mmprep.models.detect.all_families", list)
+    sweep = Sweep(known.info.name, known.model, tmp_path)
     assert not quiet_collator(sweep.datasets[0], model=known.model).packed
 
 

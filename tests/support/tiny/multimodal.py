@@ -394,6 +394,7 @@ SPECS = {
         videos={"min_image_tokens": 4, "max_image_tokens": 24},
     ),
     "glm_ocr": GLM.but(classes=_classes("Glm46V", "Glm46V", "Glm46V"), config=_mrope(2, 3, 3)),
+    "audioflamingo3": Spec(sounds=MEL128 | {"return_attention_mask": True}),
     "musicflamingo": Spec(
         classes=_classes(sounds="Whisper"),
         sounds=MEL128 | {"return_attention_mask": True},
