@@ -11,7 +11,7 @@ from mmprep.format.model import ModelInfo
 from mmprep.stream.media import EncoderBatch, encoder_batches, expand_all
 from mmprep.stream.row import Row
 
-_Arrays = Mapping[str, Sequence[int]]
+_TrialDocument = Mapping[str, Sequence[int]]
 
 
 @torch.no_grad()
@@ -26,7 +26,7 @@ def stays_apart(
     encoder = next(iter(encoder_batches([], info)), None)
     first, other, second = (_document(info, encoder, *d) for d in ((9, 0), (9, 1), (4, 2)))
 
-    def logits(*documents: _Arrays, without: Sequence[str] = ()) -> Tensor:
+    def logits(*documents: _TrialDocument, without: Sequence[str] = ()) -> Tensor:
         batch = packed(Row.of(documents, info, device))
         if encoder:
             dummies = encoder.layout.dummy(encoder.kind, device) * len(documents)
@@ -53,7 +53,9 @@ def stays_apart(
     return bool(unchanged and (inside - alone).abs().mean() <= max(1e-4, 4 * rounding) * scale)
 
 
-def _document(info: ModelInfo, encoder: EncoderBatch | None, words: int, seed: int) -> _Arrays:
+def _document(
+    info: ModelInfo, encoder: EncoderBatch | None, words: int, seed: int
+) -> _TrialDocument:
     """So many random tokens, the dummy of one kind of media, and twelve more."""
     draw, fillers = np.random.default_rng(seed), {m.token_id for m in info.media.values()}
     plain = [n for n in range(info.vocab_size // 4, info.vocab_size // 4 + 64) if n not in fillers]
