@@ -10,8 +10,9 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from mmprep import storage
 from mmprep.errors import SettingsError
 from mmprep.models.families import FAMILIES, TEXT, all_families
-from mmprep.models.families.generic import REFUSED, fast_path, generic_family
+from mmprep.models.families.generic import REFUSED, generic_family
 from mmprep.models.family import Checkpoint, Family, NoFastPath
+from mmprep.models.generic.fast_path import fast_path
 from mmprep.models.generic.processor import model_class
 from mmprep.models.parts.base import MediaPart
 from mmprep.models.pretrained import pretrained, require_usable

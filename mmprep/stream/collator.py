@@ -1,9 +1,9 @@
 """Packs become a model's inputs."""
 
 import math
-import warnings
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,10 +11,15 @@ import torch
 from torch import nn
 
 from mmprep.errors import SettingsError
-from mmprep.format.batching import OBSTACLES
 from mmprep.models.isolation import batching_of, batching_with
 from mmprep.settings import suggest
 from mmprep.stream.batches import TRAINERS, RankRow, count, encoder_decoder
+from mmprep.stream.batching import (
+    can_pack,
+    require_harmless_dummies,
+    require_one_batch,
+    require_short_row,
+)
 from mmprep.stream.dataset import PackedDataset
 from mmprep.stream.generation import CAPTION_DROPOUT, GenerationBatches
 from mmprep.stream.media import EncoderBatch, encoder_batches
@@ -25,11 +30,6 @@ from mmprep.stream.transform import MediaTransform, SeededTransform
 from mmprep.stream.trial import stays_apart
 
 _MEANS = ("token", "sample")
-_WORTH_TRYING = ("untried", "recurrent")
-_KERNELS = (
-    ", which takes kernels that go by seq_idx and cu_seqlens (causal-conv1d, with "
-    "flash-linear-attention or mamba-ssm)"
-)
 
 
 class Collator:
@@ -83,8 +83,13 @@ class Collator:
         self._require_collapsible()
         self._generation = self._for_generator(dataset, caption_dropout)
         self._require_kernel()
-        self._batching = batching_of(self.model)
-        self.packed = self._can_pack(dataset, model, tp_size)
+        self._batching = (
+            batching_of(self.model) if model is None else batching_with(self.model, model)
+        )
+        trial = None if model is None else partial(self._stays_apart, model)
+        self.packed = can_pack(
+            dataset.manifest, self._batching, trainer, bool(split), tp_size, trial
+        )
         """Whether documents share a row."""
         self._row_multiple = self._require_alignment(dataset, tp_size)
         self._multiple = math.lcm(dataset.manifest.align, self._row_multiple)
@@ -129,56 +134,11 @@ class Collator:
                 "whatever its cp_comm_type; give that, without ulysses_size"
             )
 
-    def _can_pack(self, dataset: PackedDataset, model: nn.Module | None, tp_size: int) -> bool:
-        """Refuses a way of batching that cannot serve the model."""
-        if model is not None:
-            self._batching = batching_with(self.model, model)
-        batching, name = self._batching, self.model.name
-        obstacle, advice = batching.obstacle, "no setting would allow packing"
-        longest = batching.longest_row if self.trainer == "hf" else None
-        if not obstacle and longest and (self.split or dataset.manifest.seq_len > longest):
-            obstacle, advice = (
-                "positions",
-                f"unsplit rows of at most {longest} tokens can be packed",
-            )
-        if not batching.causal and (self.split or self.trainer == "megatron"):
-            raise SettingsError(
-                f"some tokens of {name} attend to later ones, which neither a split nor Megatron's "
-                'kernels allow; remove split, and use trainer="hf"'
-            )
-        if self.trainer == "padded" or not obstacle:
-            return self.trainer != "padded"
-        # Megatron has its own layers, which take the documents' offsets or refuse them.
-        if self.trainer == "megatron" and obstacle in (*_WORTH_TRYING, "leaks"):
-            return True
-        if obstacle in _WORTH_TRYING:
-            advice = "give the collator model=, and it packs if a trial passes"
-            advice += _KERNELS * (obstacle == "recurrent")
-            if model is not None:
-                apart = stays_apart(model, self.model, self._trial_batch, self.device, self.dtype)
-                if apart and not (self.split and obstacle == "recurrent"):
-                    return True
-                advice = (
-                    "no split can serve such layers" if apart else "a trial of this model failed"
-                )
-                advice += _KERNELS * (obstacle == "recurrent" and not apart)
-        why = f"{name} needs padded rows, since {OBSTACLES[obstacle]}"
-        if self.split or tp_size > 1 or self.trainer == "megatron":
-            raise SettingsError(
-                f'{why}; {advice}. Or remove split and tp_size, and use trainer="hf"'
-            )
-        if dataset.manifest.layout != "rows":
-            warnings.warn(
-                f"{why}; {advice}. Each document of a pack becomes a row as long as the longest, "
-                "so `pack --documents-per-pack N` bounds a batch",
-                stacklevel=3,
-            )
-        return False
+    def _stays_apart(self, model: nn.Module) -> bool:
+        def packed(row: Row) -> dict[str, Any]:
+            return TRAINERS["hf"](RankRow(row, self.model, False, None, row, self._batching))
 
-    def _trial_batch(self, row: Row) -> dict[str, Any]:
-        return TRAINERS["hf"](
-            RankRow(row, self.model, False, None, row, self._batching, self.dtype)
-        )
+        return stays_apart(model, self.model, packed, self.device, self.dtype)
 
     def _require_alignment(self, dataset: PackedDataset, tp_size: int) -> int:
         """Returns what the length of a row must be a multiple of."""
@@ -211,13 +171,11 @@ class Collator:
         row = Row.join(packs, self.model, self.device)
         encoders = encoder_batches(packs, self.model, self._transform)
         self._require_divisible(row)
-        self._require_one_batch(packs)
-        if (self.split or self.dummy_media) and not all(encoder.items for encoder in encoders):
-            for kind in {e.kind for e in encoders if e.items}.intersection(self.model.alone):
-                raise SettingsError(
-                    f"in {self.model.name}, dummy media would change the features of {kind}; "
-                    "give dummy_media=False, and no split"
-                )
+        # With "padded", the user asks for a batch as the model's own processor pads it.
+        if not (self.model.alone and self.trainer == "padded"):
+            require_one_batch(packs, self.model)
+        if self.split or self.dummy_media:
+            require_harmless_dummies(encoders, self.model)
         spans = sorted(
             span for encoder in encoders for _, item in encoder.items for span in item.spans
         )
@@ -229,23 +187,13 @@ class Collator:
                 spans += more
             else:
                 encoders = [encoder for encoder in encoders if encoder.items]
-        longest = self._batching.longest_row if self.packed and self.trainer == "hf" else None
-        if longest and sum(row.padded_lengths) > longest:
-            raise SettingsError(
-                f"{self.model.name} goes by a token's place in a row of over {longest} tokens; "
-                'give the collator fewer packs at a time, or trainer="padded"'
-            )
+        if self.packed and self.trainer == "hf":
+            require_short_row(sum(row.padded_lengths), self._batching, self.model)
         shown = row.collapsed(spans) if self.collapse else row
         rank_row = RankRow(
             shown, self.model, self.per_sample, self.split, row, self._batching, self.dtype
         )
-        if self._batching.encoder_decoder:
-            documents = (d for pack in packs for d in pack.record.meta.documents)
-            batch = encoder_decoder(
-                rank_row, [document.turns[-1].span[0] for document in documents]
-            )
-        else:
-            batch = TRAINERS[self.trainer if self.packed else "padded"](rank_row)
+        batch = self._tokens(rank_row, packs)
         routes, padded = {}, () if self.packed else shown.lengths
         if self.collapse:
             batch["placeholder_lengths"] = row.upload(np.array([n for _, _, n in spans if n]))
@@ -260,22 +208,11 @@ class Collator:
             batch |= tensors
         return batch | {"media_routes": routes} if self.split else batch
 
-    def _require_one_batch(self, packs: Sequence[Pack]) -> None:
-        """`pack` has made sure of this within each."""
-        if self.model.alone and self.trainer == "padded":
-            return  # The user has asked for a batch as the model's own processor pads it.
-        documents = [
-            [item for item in pack.record.meta.media if item.block[0] == number]
-            for pack in (packs if packs[1:] and self.model.has_conflicts else ())
-            for number in range(len(pack.record.meta.documents))
-        ]
-        if conflict := self.model.conflict(documents):
-            raise SettingsError(
-                f"{self.model.name} cannot take {conflict} in one batch; "
-                "give the collator one pack at a time"
-                + ', or trainer="padded" to accept that'
-                * bool(self.model.alone)
-            )
+    def _tokens(self, rank_row: RankRow, packs: Sequence[Pack]) -> dict[str, Any]:
+        if not self._batching.encoder_decoder:
+            return TRAINERS[self.trainer if self.packed else "padded"](rank_row)
+        answers = (d.turns[-1] for pack in packs for d in pack.record.meta.documents)
+        return encoder_decoder(rank_row, [turn.span[0] for turn in answers])
 
     def _require_divisible(self, row: Row) -> None:
         """Packs may come from another folder, and a split would lose what it cannot divide."""

@@ -15,10 +15,12 @@ from mmprep.format.layouts.processed import Processed, ProcessedSound
 from mmprep.media.source import name_of
 from mmprep.models.exchange import Exchange, Question
 from mmprep.models.generic.blocks import Dialogue, Replacement
+from mmprep.models.generic.decoding import frames_for
 from mmprep.models.generic.layout import Outputs, dummy_tensors, unpadded, values_key
-from mmprep.models.generic.learn import Learner, placeholder_token
-from mmprep.models.generic.part import ProcessedPart, frames_for, refused
+from mmprep.models.generic.learn import Learner
+from mmprep.models.generic.part import ProcessedPart, refused
 from mmprep.models.generic.processor import Decoded, Processor, Unsupported
+from mmprep.models.generic.text import placeholder_token
 from mmprep.models.parts.base import Context, MediaPart
 from mmprep.models.parts.frames import Frames
 from mmprep.models.pretrained import affixes_of

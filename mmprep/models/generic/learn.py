@@ -1,6 +1,5 @@
-"""Learning the parts of a model that has a chat template, and proving them on whole prompts."""
+"""Learning the parts of a model that has a chat template."""
 
-import re
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
@@ -13,13 +12,12 @@ import torch
 from msgspec import structs
 from torch import Tensor
 
-from mmprep.chat.segments import Placeholder
 from mmprep.chat.tokenizer import Affixes
 from mmprep.format.layouts.processed import Argument, Processed, ProcessedSound
-from mmprep.format.meta import first_difference
 from mmprep.format.model import TokenArray
 from mmprep.media.video.sampling import FrameRule
-from mmprep.models.generic.blocks import Dialogue, collapsed
+from mmprep.models.generic.blocks import Dialogue
+from mmprep.models.generic.decoding import decode, frames_for
 from mmprep.models.generic.layout import (
     Outputs,
     dummy_tensors,
@@ -28,7 +26,7 @@ from mmprep.models.generic.layout import (
     values_key,
     with_levels,
 )
-from mmprep.models.generic.part import ProcessedPart, decode, frames_for
+from mmprep.models.generic.part import ProcessedPart
 from mmprep.models.generic.processor import (
     Decoded,
     Processor,
@@ -37,6 +35,7 @@ from mmprep.models.generic.processor import (
     is_unread,
 )
 from mmprep.models.generic.tensors import run_lengths
+from mmprep.models.generic.text import learn_affixes, learn_placeholder, prove
 from mmprep.models.generic.trials import trials
 from mmprep.models.isolation import thinker_of
 from mmprep.models.parts.base import Context
@@ -69,7 +68,7 @@ class Learner:
     def learn(self, kind: str) -> None:
         """Adds a part, or raises `Unsupported`."""
         first, second, least = self.trials(kind)
-        dialogue = Dialogue(self.processor, {kind: self._placeholder(kind)})
+        dialogue = Dialogue(self.processor, {kind: learn_placeholder(self.processor.wrapped, kind)})
         text = dialogue.marked([first])
         short, long = (self.processor([start + text], [[first]]) for start in ("", _WORDS))
         arrays = self.token_arrays(
@@ -118,9 +117,9 @@ class Learner:
             markers=markers,
             unpadded=unpadded(alone, arguments),
         ).with_fixed_frames()
-        affixes = self._affixes(short, text, first)
+        affixes = learn_affixes(self.processor, short, text, first)
         self._require_consistent(layout, arrays, affixes)
-        self._prove(part, first, affixes)
+        prove(part, first, affixes)
         self.parts[kind], self.arrays, self.affixes = part, arrays, affixes
         self.unneeded |= unneeded
 
@@ -186,28 +185,6 @@ class Learner:
     def _token(self, number: int) -> str:
         return str(self.processor.wrapped.tokenizer.convert_ids_to_tokens(number))
 
-    def _placeholder(self, kind: str) -> Placeholder:
-        """With the markers that the checkpoint's template writes right beside it."""
-        processor = self.processor.wrapped
-        if not (token := placeholder_token(processor, kind)):
-            raise Unsupported(f"names no placeholder for the {kind}")
-        text, around = self._chat(["a", {"type": kind}, "b"]), self._chat(["ab"])
-        new = [t for t in added_tokens(processor.tokenizer) if t in text and t not in around]
-        markers = "|".join(re.escape(t) for t in new if t != token) or "(?!)"
-        found = re.search(f"((?:{markers})*){re.escape(token)}((?:{markers})*)", text)
-        before, after = found.groups() if found else ("", "")
-        return Placeholder(token, before, after, keeps_markers=False)
-
-    def _chat(self, content: Sequence[Any]) -> str:
-        """As the checkpoint's template writes a question. Empty if it cannot."""
-        parts = [{"type": "text", "text": p} if isinstance(p, str) else p for p in content]
-        messages = [{"role": "user", "content": parts}]
-        processor = self.processor.wrapped
-        owner = processor if processor.chat_template else processor.tokenizer
-        with suppress(Exception):  # A template is a program of the checkpoint's.
-            return str(owner.apply_chat_template(messages, tokenize=False))
-        return ""
-
     def _filler(self, kind: str, ids: list[int]) -> int:
         """The config's, or else the token that the processor repeats most."""
         config = thinker_of(self.config)
@@ -219,23 +196,6 @@ class Learner:
                 return number
         raise Unsupported(f"writes no placeholder for the {kind}")
 
-    def _affixes(self, outputs: Outputs, text: str, item: Decoded) -> Affixes:
-        """`outputs` are those for this marked text."""
-
-        def around(outputs: Outputs) -> tuple[tuple[int, ...], tuple[int, ...]]:
-            ids = outputs["input_ids"][0].tolist()
-            marks = [place for place, number in enumerate(ids) if number == self.processor.mark]
-            return tuple(ids[: marks[0]]), tuple(ids[marks[-1] + 1 :])
-
-        bos = self.processor.wrapped.tokenizer.bos_token
-        if bos and self._chat(["a"]).startswith(bos):
-            prefix, suffix = around(
-                self.processor([bos + text], [[item]], add_special_tokens=False)
-            )
-            if prefix[1:] or suffix:  # It adds these although it is told not to.
-                return Affixes(prefix[:-1], suffix)
-        return Affixes(*around(outputs), bos)
-
     def _require_consistent(
         self, layout: Processed, arrays: Mapping[str, TokenArray], affixes: Affixes
     ) -> None:
@@ -246,42 +206,6 @@ class Learner:
             same = layout.arguments.keys() == other.layout.arguments.keys()
             if shared and not (same and layout.values_key == other.layout.values_key):
                 raise Unsupported(f"gives {min(shared)} for the {kind} too")
-
-    def _prove(self, part: ProcessedPart, item: Decoded, affixes: Affixes) -> None:
-        """A processor may rewrite text that is no placeholder. Then its ids would not be ours."""
-        written, tokenizer = part.placeholder.text, self.processor.wrapped.tokenizer
-        chat = self._chat(["Is", {"type": part.kind}, "\nthis it?"])
-        start = tokenizer.bos_token if chat.startswith(tokenizer.bos_token or "\0") else ""
-        texts = [chat] * (chat.count(written) == 1)
-        texts += [f"{start}Is{written}it?", f"{start}Are{written}{written}these. {written} b"]
-        for text in texts:
-            items = [item] * text.count(written)
-            bare = text.startswith(tokenizer.bos_token or "\0")
-            try:
-                blocks, _ = part.dialogue.blocks(items)
-                theirs = self.processor(
-                    [text], [items], **{"add_special_tokens": False} if bare else {}
-                )
-            except Unsupported:
-                if len(items) == 1:
-                    raise
-                continue  # Such samples are rejected one by one.
-            first, *rest = text.split(written)
-            ours = first + "".join(b.prompt + after for b, after in zip(blocks, rest, strict=True))
-            ids = tokenizer.encode(ours, add_special_tokens=False)
-            ids = ids if bare and affixes.bos else [*affixes.prefix, *ids, *affixes.suffix]
-            ids, expected = (
-                collapsed(np.array(some), [part.layout.token_id])[0].tolist()
-                for some in (ids, theirs["input_ids"][0].tolist())
-            )
-            if ids != expected:
-                at = first_difference(ids, expected)
-                before, after = (
-                    "".join(map(self._token, some[at : at + 4])) for some in (ids, expected)
-                )
-                raise Unsupported(
-                    f"rewrites the text around a placeholder: {before!r} becomes {after!r}"
-                )
 
     def finished(self) -> tuple[dict[str, ProcessedPart], bool | None]:
         """The parts, which can now be asked together; and whether they give M-RoPE positions.
@@ -314,12 +238,6 @@ class Learner:
             if not np.array_equal(np.hstack(first.positions), np.hstack(last.positions)):
                 return False
         return True
-
-
-def placeholder_token(processor: Any, kind: str) -> str:
-    names = f"{kind}_placeholder_token", f"{kind}_token"
-    found = (getattr(o, name, None) for o in (processor, processor.tokenizer) for name in names)
-    return str(next(filter(None, found), ""))
 
 
 def _fixed(frames: Frames, processor: Processor) -> Frames:

@@ -1,8 +1,7 @@
 """Media decoded by mmprep, and then given to the checkpoint's own processor."""
 
 import math
-import random
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any, Self
@@ -15,31 +14,24 @@ from torch import Tensor
 
 from mmprep.errors import BadSample
 from mmprep.format.layouts.processed import THUMBNAIL, Processed
-from mmprep.media import faults
-from mmprep.media.audio import read_audio
-from mmprep.media.image import ImageFile
-from mmprep.media.resize import Pixels, resize
+from mmprep.media.resize import Pixels
 from mmprep.media.source import name_of
-from mmprep.media.video import ChosenFrames
 from mmprep.media.video.sampling import FrameRule
-from mmprep.media.video.timeline import Timeline
 from mmprep.models.budgets import Budgets
 from mmprep.models.generic.blocks import Dialogue, Replacement
+from mmprep.models.generic.decoding import FRAME_BUDGETS, ProcessorRule, decode
 from mmprep.models.generic.layout import learn_argument, off_axis
-from mmprep.models.generic.processor import Decoded, Processor, Unsupported, cause_of
+from mmprep.models.generic.processor import Decoded, Unsupported
 from mmprep.models.generic.tensors import stored
 from mmprep.models.generic.trials import trials
 from mmprep.models.parts.base import Context, EncodedMedia, MediaPart
-from mmprep.models.parts.frames import Frames, timing
+from mmprep.models.parts.frames import Frames
 from mmprep.models.parts.windows import with_channel
-from mmprep.sample import Audio, Media, Video
+from mmprep.sample import Audio, Media
 
-LONGEST_SOUND = 3600
-"""In seconds."""
 _SURELY_HEARD = 10
 _THUMBNAIL_SIDE = 64
 _USUAL_FRAMES, _MOST_FRAMES = 8, 768
-_FRAME_BUDGETS = ("frame_sampling", "fps", "min_frames", "max_frames")
 
 
 @dataclass(frozen=True)
@@ -48,49 +40,6 @@ class ProcessedMedia(EncodedMedia):
     decoded: Decoded
     outputs: Mapping[str, Tensor]
     """The processor's own tensors, to compare with what it gives beside other items."""
-
-
-@dataclass(frozen=True)
-class ProcessorRule(FrameRule):
-    """The video processor chooses the frames."""
-
-    processor: Processor | None = field(default=None, repr=False)
-
-    @property
-    def budgets(self) -> tuple[str, ...]:
-        return _FRAME_BUDGETS[1:]
-
-    def choose(self, timeline: Timeline, draw: random.Random) -> list[int]:
-        from transformers.video_utils import VideoMetadata
-
-        if timeline.assumed:  # Sampled already, at a rate that no one knows.
-            return list(range(len(timeline)))
-        assert self.processor
-        videos, options = self.processor.component("video"), self.processor.options("video")
-        try:
-            options = videos._merge_and_standardize_kwargs(**options)
-            options.pop("video_metadata", None)
-            indices = videos.sample_frames(metadata=VideoMetadata(**_header(timeline)), **options)
-        except Exception as error:
-            raise BadSample(
-                "bad_media",
-                f"the processor cannot choose among {len(timeline)} frames ({cause_of(error)}); "
-                "choose them with --max-frames",
-            ) from None
-        return [int(index) for index in indices]
-
-
-def _header(timeline: Timeline) -> dict[str, Any]:
-    return {"total_num_frames": len(timeline), "fps": timeline.fps, "duration": timeline.duration}
-
-
-def frames_for(processor: Processor) -> Frames:
-    videos = processor.component("video")
-    if processor.options("video").get("do_sample_frames", videos.do_sample_frames) or (
-        processor.arguments.get("videos_kwargs", {}).keys() & {"fps", "num_frames"}
-    ):
-        return Frames(ProcessorRule("processor", None, 1, 1_000_000, processor=processor))
-    return Frames(FrameRule.of("uniform", max_frames=getattr(videos, "num_frames", None)))
 
 
 @dataclass(frozen=True)
@@ -110,7 +59,7 @@ class ProcessedPart(MediaPart):
 
     @property
     def budgets(self) -> tuple[str, ...]:
-        return _FRAME_BUDGETS if self.frames else ("audio_channel",) * (self.kind == "audio")
+        return FRAME_BUDGETS if self.frames else ("audio_channel",) * (self.kind == "audio")
 
     @property
     def example_prompt(self) -> str:
@@ -119,7 +68,7 @@ class ProcessedPart(MediaPart):
     def within(self, budgets: Budgets) -> Self:
         if self.kind == "audio":
             return replace(self, audio_channel=budgets.audio_channel or self.audio_channel)
-        if not (self.frames and set(budgets.given()) & set(_FRAME_BUDGETS)):
+        if not (self.frames and set(budgets.given()) & set(FRAME_BUDGETS)):
             return self
         frames, most = self.frames, self.frames.rule.max_frames
         if isinstance(frames.rule, ProcessorRule) or not frames.given.given():
@@ -215,36 +164,6 @@ class ProcessedPart(MediaPart):
         return seconds > _SURELY_HEARD and not known[0]
 
 
-def decode(
-    media: Media, context: Context, processor: Processor, frames: Frames | None
-) -> tuple[Decoded, dict[str, Any]]:
-    name = name_of(media)
-    if isinstance(media, Audio):
-        rate = processor.component("audio").sampling_rate
-        wave, cut = read_audio(media, rate, rate * LONGEST_SOUND)
-        if cut:
-            raise BadSample("too_large", f"{name} lasts over {LONGEST_SOUND} s; give it a `clip`")
-        return Decoded("audio", wave), {"duration": len(wave) / rate}
-    if not isinstance(media, Video):
-        image = ImageFile(media)
-        context.notes.update(image.notes)
-        return Decoded("image", image.pixels()), {"source_size": image.size}
-
-    def stacked(chosen: ChosenFrames, count: int) -> Pixels:
-        size = chosen.header.source_size
-        faults.require_storable(name, count, *size)
-        pixels = np.empty((count, *size, 3), np.uint8)
-        for target, frame in zip(pixels, chosen, strict=True):
-            target[...] = resize(frame, size, "bicubic")
-        return pixels
-
-    assert frames
-    clip = frames.read(media, context, stacked)
-    height, width = clip.source_size
-    metadata = {"frames_indices": clip.indices, "height": height, "width": width}
-    return Decoded("video", clip.pixels, _header(clip.timeline) | metadata), timing(clip)
-
-
 def _thumbnail(pixels: Pixels) -> Pixels:
     step = math.ceil(max(pixels.shape) / _THUMBNAIL_SIDE)
     return pixels[::step, ::step].copy()
@@ -252,48 +171,3 @@ def _thumbnail(pixels: Pixels) -> Pixels:
 
 def refused(name: str, why: Unsupported) -> BadSample:
     return BadSample("bad_media", f"for {name}, the model's processor {why}; remove or replace it")
-
-
-def together(parts: Mapping[str, MediaPart], items: Sequence[EncodedMedia]) -> list[EncodedMedia]:
-    """The items of one document, as the processor gives them beside each other.
-
-    It may number them, pad them, or share a budget among them.
-    """
-    alone = [item for item in items if isinstance(item, ProcessedMedia)]
-    owners = [p for item in alone if isinstance(p := parts[item.decoded.kind], ProcessedPart)]
-    try:
-        blocks, whole = owners[0].dialogue.blocks([item.decoded for item in alone])
-        shares = _shares(alone, [part.layout for part in owners], whole)
-        return [
-            part.encoded(item.decoded, block, share, item.facts)
-            if share is not item.outputs or block.runs != item.runs
-            else replace(item, prompt=block.prompt, token_values=block.token_values)
-            for part, item, block, share in zip(owners, alone, blocks, shares, strict=True)
-        ]
-    except Unsupported as why:
-        raise BadSample(
-            "unsupported_media",
-            f"for these {len(items)} items together, the model's processor {why}; "
-            "give each a record of its own",
-        ) from None
-
-
-def _shares(
-    items: Sequence[ProcessedMedia], layouts: Sequence[Processed], whole: Mapping[str, Any]
-) -> list[Mapping[str, Tensor]]:
-    """Each item's tensors: those that it has alone, unless they do not join to `whole`."""
-    shares = [item.outputs for item in items]
-    for name in {name for share in shares for name in share} | whole.keys():
-        holders = [n for n, share in enumerate(shares) if name in share]
-        if not holders or not isinstance(values := whole.get(name), Tensor):
-            raise Unsupported(f"gives {name} otherwise than for each alone")
-        layout, pieces = layouts[holders[0]], [shares[n][name] for n in holders]
-        if torch.equal(layout.joined(name, pieces), values):
-            continue
-        axis = layout.arguments[name].axis
-        sizes = [piece.shape[axis] for piece in pieces]
-        if sum(sizes) != values.shape[axis]:
-            raise Unsupported(f"gives other {name} than for each alone")
-        for n, piece in zip(holders, values.split(sizes, axis), strict=True):
-            shares[n] = {**shares[n], name: piece}
-    return shares

@@ -3,49 +3,37 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property
-from itertools import count
 from typing import Any
 
-import av
-import numpy as np
 import torch
 import transformers
 from jinja2 import TemplateError
 from msgspec import structs
-from PIL import Image as Pillow
-from PIL import ImageOps
-from transformers.video_utils import VideoMetadata
 
-from mmprep import storage
 from mmprep.chat.options import read_tools, template_arguments
 from mmprep.chat.template import PRINTED_PART
 from mmprep.format.layouts.base import NO_PLACEHOLDER
 from mmprep.format.manifest import EncodeManifest
 from mmprep.format.meta import MediaItem
 from mmprep.format.model import NO_CHAT
-from mmprep.media.audio import read_audio
-from mmprep.media.image import read_image
-from mmprep.media.pages import extra_for
-from mmprep.media.source import open_source
-from mmprep.media.video.animated import is_image_file
 from mmprep.models.budgets import SIZES
 from mmprep.models.families import TEXT, family_named
 from mmprep.models.family import Incomparable
 from mmprep.models.generic.arguments import processor_arguments
 from mmprep.models.generic.exchange import fixed_prompt
-from mmprep.models.generic.learn import placeholder_token
 from mmprep.models.generic.processor import (
     cause_of,
-    component,
     is_unread,
     model_options,
     positions_by,
     rope_index,
 )
+from mmprep.models.generic.text import placeholder_token
 from mmprep.models.pretrained import add_tokens, affixes_of, is_allowed, pretrained
 from mmprep.models.renderers import tool_source
-from mmprep.sample import Audio, Image, Media, Part, Sample, Text, Turn, Video
+from mmprep.sample import Media, Part, Sample, Text, Turn
 from mmprep.settings import flag
+from mmprep.verify.processor.media import media_arguments
 
 _OWN_TEXT = ("media_position", "image_start_end")
 _OWN_MEDIA = {
@@ -56,8 +44,6 @@ _OWN_MEDIA = {
 _NEVER_NEEDED = ("labels", "video_metadata")
 _TURN_FIELDS = ("tool_calls", "tool_call_id", "name", "reasoning_content")
 _EXCHANGE = Turn("user", [Text("a")]), Turn("assistant", [Text("b")])
-_LONGEST_SOUND = 3600
-"""Seconds. Processors cut long before."""
 
 
 def require_processor(encoded: EncodeManifest) -> None:
@@ -131,7 +117,7 @@ class ReferenceProcessor:
     ) -> dict[str, Any]:
         if arguments := encoded.settings.get("processor_arg"):
             options = options | processor_arguments(arguments, self._processor)
-        given = self._family.reference(self._media(media, items))
+        given = self._family.reference(media_arguments(self._processor, media, items))
         # An argument must not be given both by itself and in its group.
         for name in [
             name for name in ("do_sample_frames", "input_data_format", "fps") if name in given
@@ -259,33 +245,6 @@ class ReferenceProcessor:
                 options[f"{kind}s_kwargs"] = arguments
         return options
 
-    def _media(self, media: Sequence[Media], items: Sequence[MediaItem]) -> dict[str, Any]:
-        options: dict[str, Any] = {}
-        if images := [_picture(part) for part in media if isinstance(part, Image)]:
-            options["images"] = images
-        kept = iter(item.frame_indices or [] for item in items if item.kind == "video")
-        if videos := [_frames(part, next(kept)) for part in media if isinstance(part, Video)]:
-            options["videos"], options["video_metadata"] = map(list, zip(*videos, strict=True))
-            options |= {"input_data_format": "channels_last", "do_sample_frames": False}
-        heard = [item.with_sound for item in items if item.kind == "video"]
-        if any(heard) and not all(heard):
-            raise Incomparable("the model has no positions for videos both with and without sound")
-        sounds, owners, numbers = list[Audio](), list[int | None](), count()
-        for part in media:
-            if isinstance(part, Audio):
-                sounds.append(part)
-                owners.append(None)
-            elif isinstance(part, Video) and any(heard):
-                # With a clip, a sound counts by the container's times.
-                sounds.append(Audio(part.path, part.offset, part.size, clip=(0, None)))
-                owners.append(next(numbers))
-        if sounds:
-            rate = component(self._processor, "audio").sampling_rate
-            options["audio"] = [read_audio(s, rate, rate * _LONGEST_SOUND)[0] for s in sounds]
-        if any(heard):
-            options |= {"load_audio_from_video": True, "audio_from_video_indices": owners}
-        return options
-
     @cached_property
     def _config(self) -> Any:
         return pretrained(transformers.AutoConfig, self._name)
@@ -323,34 +282,3 @@ def _message(turn: Turn, as_string: bool) -> dict[str, Any]:
     content = "".join(part["text"] for part in parts) if as_string else parts
     fields = {name: value for name in _TURN_FIELDS if (value := getattr(turn, name))}
     return {"role": turn.role, "content": content, **fields}
-
-
-def _picture(image: Image) -> Pillow.Image:
-    with open_source(image) as file:
-        if image.page is not None or extra_for(file.read(64)):  # Processors are given it decoded.
-            return Pillow.fromarray(read_image(image))
-        return ImageOps.exif_transpose(Pillow.open(file))
-
-
-def _frames(video: Video, indices: list[int]) -> tuple[Any, Any]:
-    """From a plain decode of every frame, which shares nothing with `encode`'s seeking."""
-    if video.frames or video.clip or video.path.endswith(".npy") or storage.is_folder(video.path):
-        raise Incomparable("the processor takes no clip, array or list of frames as a video")
-    with open_source(video) as file:
-        if is_image_file(file.read(64)):
-            raise Incomparable("the processor takes no animated image or pages as a video")
-    kept, wanted, total = {}, set(indices), 0
-    with open_source(video) as file, av.open(file, "r") as container:
-        stream = container.streams.video[0]
-        rate = float(stream.average_rate or 0)
-        for frame in container.decode(stream):
-            if frame.rotation or stream.sample_aspect_ratio not in (None, 0, 1):
-                raise Incomparable("the processor ignores a video's rotation and pixel aspect")
-            if total in wanted:
-                kept[total] = frame.to_ndarray(format="rgb24")
-            total += 1
-    frames = np.stack([kept[index] for index in indices])
-    size = {"height": frames.shape[1], "width": frames.shape[2]}
-    return frames, VideoMetadata(
-        total, fps=rate, duration=total / rate, frames_indices=indices, **size
-    )

@@ -1,0 +1,102 @@
+"""Whether a collator packs documents or pads them, and what it must not put into one batch."""
+
+import warnings
+from collections.abc import Callable, Sequence
+
+from mmprep.errors import SettingsError
+from mmprep.format.batching import OBSTACLES, Batching
+from mmprep.format.manifest import PackManifest
+from mmprep.format.model import ModelInfo
+from mmprep.stream.media import EncoderBatch
+from mmprep.stream.pack import Pack
+
+_WORTH_TRYING = ("untried", "recurrent")
+_KERNELS = (
+    ", which takes kernels that go by seq_idx and cu_seqlens (causal-conv1d, with "
+    "flash-linear-attention or mamba-ssm)"
+)
+
+
+def can_pack(
+    manifest: PackManifest,
+    batching: Batching,
+    trainer: str,
+    split: bool,
+    tp_size: int,
+    trial: Callable[[], bool] | None,
+) -> bool:
+    """Warns if rows must be padded, and refuses a split or trainer that cannot serve the model."""
+    name = manifest.model.name
+    if not batching.causal and (split or trainer == "megatron"):
+        raise SettingsError(
+            f"some tokens of {name} attend to later ones, which neither a split nor Megatron's "
+            'kernels allow; remove split, and use trainer="hf"'
+        )
+    if trainer == "padded":
+        return False
+    # Megatron has its own layers, which take the documents' offsets or refuse them.
+    if trainer == "megatron" and batching.obstacle in (None, "leaks", *_WORTH_TRYING):
+        return True
+    if not (advice := _advice(manifest, batching, split, trial)):
+        return True
+    why = f"{name} needs padded rows, since {OBSTACLES[batching.obstacle or 'positions']}; {advice}"
+    if split or tp_size > 1 or trainer == "megatron":
+        raise SettingsError(f'{why}. Or remove split and tp_size, and use trainer="hf"')
+    if manifest.layout != "rows":
+        warnings.warn(
+            f"{why}. Each document of a pack becomes a row as long as the longest, so "
+            "`pack --documents-per-pack N` bounds a batch",
+            stacklevel=3,
+        )
+    return False
+
+
+def _advice(
+    manifest: PackManifest, batching: Batching, split: bool, trial: Callable[[], bool] | None
+) -> str | None:
+    """What would allow packing. None if nothing stands against it."""
+    obstacle, longest = batching.obstacle, batching.longest_row
+    if not obstacle:
+        too_long = longest and (split or manifest.seq_len > longest)
+        return f"unsplit rows of at most {longest} tokens can be packed" if too_long else None
+    if obstacle not in _WORTH_TRYING:
+        return "no setting would allow packing"
+    # A trial does not show whether token types let some tokens attend to later ones.
+    if split and (obstacle == "recurrent" or manifest.model.family_arrays):
+        return "no trial can show that a split serves it"
+    kernels = _KERNELS * (obstacle == "recurrent")
+    if trial is None:
+        return f"give the collator model=, and it packs if a trial passes{kernels}"
+    return None if trial() else f"this model has failed a trial{kernels}"
+
+
+def require_one_batch(packs: Sequence[Pack], model: ModelInfo) -> None:
+    """`pack` has made sure of this within each."""
+    documents = [
+        [item for item in pack.record.meta.media if item.block[0] == number]
+        for pack in (packs if packs[1:] and model.has_conflicts else ())
+        for number in range(len(pack.record.meta.documents))
+    ]
+    if conflict := model.conflict(documents):
+        accept = ', or trainer="padded" to accept that' if model.alone else ""
+        raise SettingsError(
+            f"{model.name} cannot take {conflict} in one batch; "
+            f"give the collator one pack at a time{accept}"
+        )
+
+
+def require_harmless_dummies(encoders: Sequence[EncoderBatch], model: ModelInfo) -> None:
+    shown = [encoder.kind for encoder in encoders if encoder.items]
+    if len(shown) < len(encoders) and (affected := [k for k in shown if k in model.alone]):
+        raise SettingsError(
+            f"in {model.name}, dummy media would change the features of {affected[0]}; "
+            "give dummy_media=False, and no split"
+        )
+
+
+def require_short_row(tokens: int, batching: Batching, model: ModelInfo) -> None:
+    if batching.longest_row and tokens > batching.longest_row:
+        raise SettingsError(
+            f"{model.name} goes by a token's place in a row of over {batching.longest_row} tokens; "
+            'give the collator fewer packs at a time, or trainer="padded"'
+        )
