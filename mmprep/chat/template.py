@@ -8,6 +8,7 @@ ingest lets into no sample.
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import Any, Literal, NamedTuple
@@ -142,7 +143,12 @@ class ChatTemplate:
         return self._run(turns, tools, TextMarkers("none"), prompt)
 
     def message(self, role: Role, text: str) -> dict[str, Any]:
-        return self._message(Turn(role, [Text(text)]), 0, TextMarkers("none"))
+        """In the form that it takes for this role."""
+        turn, strings = Turn(role, [Text(text)]), self.strings
+        if self.content == "parts" and not strings:
+            with suppress(BadSample):
+                strings = _prints_parts(self.plain([turn, Turn("user", [Text("a")])]), [turn])
+        return replace(self, strings=strings)._message(turn, 0, TextMarkers("none"))
 
     def _check_fields(
         self, turns: Sequence[Turn], tools: Tools, plain: str, notes: set[str]

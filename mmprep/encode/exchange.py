@@ -82,9 +82,7 @@ def _texts(turns: Sequence[Turn], sample: Sample, model: Model) -> tuple[str, st
         raise BadSample(
             "template",
             f"{name} holds no chat: it takes one {' or '.join(model.media)} with its text, or with "
-            "one question and its answer; divide the record"
-            + ", or give a --template"
-            * (not model.exchange or not model.exchange.start),
+            "one question and its answer; divide the record",
         )
     *question, answer = (
         "".join(part.text for part in turn.content if isinstance(part, Text)) for turn in turns

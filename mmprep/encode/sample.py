@@ -23,6 +23,7 @@ from mmprep.encode.tokens import (
     turn_spans,
     with_prompts,
 )
+from mmprep.errors import BadSample
 from mmprep.format.encoded import EncodedDocument, with_members
 from mmprep.format.meta import Mark
 from mmprep.format.model import MROPE_POSITIONS
@@ -36,10 +37,18 @@ def encode_sample(
     """One document, or both of a preference pair. Adds to `notes` what the summary should count."""
     sample = adjusted(sample, model.settings, notes)
     media = SampleMedia(sample, model, seed, notes, compact)
-    return [
+    documents = [
         _encode_document(sample, role, turns, model, media, notes)
         for role, turns in media.numbered(sample).documents().items()
     ]
+    items = [document.meta.media for document in documents]
+    if media.media and model.info.has_conflicts and (conflict := model.info.conflict(items)):
+        raise BadSample(
+            "unsupported_media",
+            f"{model.info.name} cannot take {conflict} in one batch, which this record would need; "
+            "use another model or remove the record",
+        )
+    return documents
 
 
 def _encode_document(

@@ -33,7 +33,6 @@ from mmprep.jobs.tally import Totals
 from mmprep.models.budgets import Budgets
 from mmprep.models.model import Model
 from mmprep.sample import Sample
-from mmprep.settings import as_saved
 
 if TYPE_CHECKING:
     from mmprep.generation.encoder import GenerationEncoder
@@ -101,8 +100,7 @@ class EncodeStage(Stage[EncodePart, EncodeManifest]):
         return plan_encoding(self.folder, self.samples, settings.seed, settings.limit, remedy)
 
     def inputs(self) -> dict[str, Any]:
-        checkpoint = as_saved(self.encoder.info)
-        del checkpoint["settings"]  # They are compared by themselves.
+        checkpoint = self.encoder.info.identity()
         return {"samples": self.samples.digest(), "checkpoint": digest(checkpoint)}
 
     def relabelled(self, old: Manifest) -> EncodeManifest | None:

@@ -18,6 +18,7 @@ from mmprep.export.settings import encoded_with
 from mmprep.format.meta import first_difference
 from mmprep.format.model import ModelInfo
 from mmprep.media.source import HeldImage
+from mmprep.models.generic.processor import cause_of
 from mmprep.models.load import load_with_checkpoint
 from mmprep.models.model import Model
 from mmprep.sample import Part, Sample, Text, Turn
@@ -97,10 +98,16 @@ def _trial(model: Model, processor: Any) -> str | None:
     }
     expected = [fillers.get(n, n) for n in np.frombuffer(encoded.tokens[0].data, "<i4").tolist()]
     said: Any = [{"type": "text", "text": answer}]
-    if not model.media and getattr(model.chat and model.chat.template, "content", "") != "one part":
+    template = model.chat and model.chat.template
+    if not model.media and getattr(template, "content", "") != "one part":
         theirs, said = question, answer
+    elif getattr(template, "strings", False):
+        said = answer
     messages = [{"role": "user", "content": theirs}, {"role": "assistant", "content": said}]
-    inputs = processor.apply_chat_template([messages], tokenize=True, return_dict=True)
+    try:
+        inputs = processor.apply_chat_template([messages], tokenize=True, return_dict=True)
+    except Exception as error:  # It is the checkpoint's program, and can raise anything.
+        return f"the processor fails on a trial conversation ({cause_of(error)})"
     ids = np.ravel(inputs["input_ids"]).tolist()
     if ids == expected:
         return None

@@ -79,7 +79,8 @@ def _template(model: Model, checkpoint: Checkpoint) -> str:
     values |= {"tools": model.tools} if model.tools else {}
     # A processor adds the tokenizer's BOS to a rendered chat, and a tokenizer does not.
     prefix = model.chat.affixes.prefix
-    added = checkpoint.processor and prefix == affixes_of(checkpoint.tokenizer).prefix
+    usual = isinstance(template, ChatTemplate) or prefix == affixes_of(checkpoint.tokenizer).prefix
+    added = checkpoint.processor and usual
     start = "" if added else "".join(checkpoint.tokenizer.convert_ids_to_tokens(list(prefix)))
     return (
         defaults(values)

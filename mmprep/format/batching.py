@@ -41,6 +41,8 @@ class Batching(Struct, frozen=True, omit_defaults=True):
     """Whether a model with M-RoPE takes `mm_token_type_ids`."""
     longest_row: int | None = None
     """Beyond so many tokens of a row, the model goes by a token's place in that row."""
+    longest_pack: int | None = None
+    """Beyond so many positions, padding's included, it turns all of a batch's otherwise."""
     alone: tuple[str, ...] = ()
     """Kinds of media whose features or positions change with the other media of a batch."""
 

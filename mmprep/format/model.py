@@ -11,6 +11,7 @@ from mmprep.format.batching import Batching
 from mmprep.format.generation import GenerationInfo
 from mmprep.format.layouts import Layout, layout_type
 from mmprep.format.meta import IGNORE, MediaItem
+from mmprep.settings import as_saved
 
 TOKEN_ARRAYS = "token-arrays"
 BATCHING = "batching"
@@ -103,6 +104,14 @@ class ModelInfo(Struct, frozen=True):
     def document_arrays(self) -> list[TokenArray]:
         """All that an encoded document has."""
         return [array for array in self.row_arrays if array != POSITIONS]
+
+    def identity(self) -> dict[str, Any]:
+        """What an encoded folder must still have to be current."""
+        fields = as_saved(self)
+        # Settings are compared by themselves. Text without the other two is read as with them.
+        for name in ("settings", "embeddings", *["batching"] * (not self.media)):
+            fields.pop(name, None)
+        return fields
 
     def requires(self) -> list[str]:
         """What an older reader would misread."""

@@ -68,7 +68,11 @@ def require_storable(path: str, count: int, height: int, width: int) -> None:
         )
 
 
-def clip_outside(path: str, start: float) -> BadSample:
-    return BadSample(
+class ClipOutside(BadSample):
+    """The stream has ended when the clip starts. Another stream of the file may last longer."""
+
+
+def clip_outside(path: str, start: float) -> ClipOutside:
+    return ClipOutside(
         "bad_record", f"{path} ends before its clip starts at {start} s; mend the clip"
     )

@@ -49,9 +49,24 @@ def batching_for(config: Any) -> Batching:
     known = inner in (config.model_type, tried()[config.model_type].decoder)
     if not known and _as_tried(inner).obstacle:
         return replace(batching, obstacle=_as_tried(inner).obstacle)
+    return replace(batching, **_limits(decoder_of(config)))
+
+
+def _limits(decoder: Any) -> dict[str, int | None]:
     # Llama 4 sharpens attention with a token's place, which it does not take from `position_ids`.
-    tuned = getattr(decoder_of(config), "attn_temperature_tuning", False)
-    return replace(batching, longest_row=decoder_of(config).floor_scale - 1 if tuned else None)
+    tuned = getattr(decoder, "attn_temperature_tuning", False)
+    rope = getattr(decoder, "rope_parameters", None) or {}
+    rules = [rule for rule in (rope, *rope.values()) if isinstance(rule, dict)]
+    # These take other frequencies once the highest position of a batch passes a length.
+    lengths = [
+        rule["original_max_position_embeddings"]
+        if rule["rope_type"] == "longrope"
+        else decoder.max_position_embeddings
+        for rule in rules
+        if rule.get("rope_type") in ("longrope", "dynamic")
+    ]
+    longest_row = decoder.floor_scale - 1 if tuned else None
+    return {"longest_row": longest_row, "longest_pack": min(lengths, default=None)}
 
 
 def batching_of(info: ModelInfo) -> Batching:

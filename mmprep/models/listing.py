@@ -40,6 +40,7 @@ def _batch(batching: Batching | None) -> str:
     alone = "".join(f"; one sample with {kind}" for kind in batching.alone)
     if batching.obstacle:
         return f"padded: {batching.obstacle}{alone}"
-    limit = f" up to {batching.longest_row} tokens" if batching.longest_row else ""
-    unsplit = ", no split" * bool(limit or not batching.causal)
+    longest = batching.longest_row or batching.longest_pack
+    limit = f" up to {longest} tokens" if longest else ""
+    unsplit = ", no split" * bool(batching.longest_row or not batching.causal)
     return f"packed{' with masks' * bool(batching.masks)}{limit}{unsplit}{alone}"

@@ -56,6 +56,8 @@ def _advice(
 ) -> str | None:
     """What would allow packing. None if nothing stands against it."""
     obstacle, longest = batching.obstacle, batching.longest_row
+    if not obstacle and manifest.seq_len > (batching.longest_pack or manifest.seq_len):
+        return f"a --seq-len of at most {batching.longest_pack} can be packed"
     if not obstacle:
         too_long = longest and (split or manifest.seq_len > longest)
         return f"unsplit rows of at most {longest} tokens can be packed" if too_long else None

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from mmprep.errors import SettingsError
+from mmprep.format.model import NO_CHAT
 from mmprep.models.isolation import batching_of, batching_with
 from mmprep.settings import suggest
 from mmprep.stream.batches import TRAINERS, RankRow, count, encoder_decoder
@@ -118,6 +119,8 @@ class Collator:
                 "a model that takes collapsed placeholders expands the row before it can split it; "
                 "remove split, or collapse"
             )
+        if self.collapse and self.model.template == NO_CHAT:
+            raise SettingsError(f"{self.model.name} takes its processor's own ids; remove collapse")
         positions = any(array.padding is None for array in self.model.document_arrays)
         if self.collapse and (positions or self.model.generation):
             why = "has no placeholders" if self.model.generation else "positions each placeholder"

@@ -34,7 +34,7 @@ class _Particulars:
     derived: tuple[str, ...] = ()
     """The outputs that this layout makes."""
     answer: Mapping[str, int] = field(default_factory=dict)
-    """The values of per-token arrays in an answer, and so in padding."""
+    """The values of per-token arrays in an answer, and so in padding. It holds no chat."""
     batching: Batching | None = None
     asks_with_suffix: bool = False
     """Its `generate` takes the last token off a prompt."""
@@ -78,7 +78,8 @@ def generic_family(checkpoint: Checkpoint, settings: ModelSettings, name: str) -
     encoder_decoder = any(getattr(c, "is_encoder_decoder", False) for c in configs)
     templated = wrapped.chat_template or checkpoint.tokenizer.chat_template
     templated = templated and not any(fixed_prompt(wrapped, kind) for kind in GROUPS)
-    chats = not encoder_decoder and (templated or settings.template not in (None, "auto"))
+    chats = templated or settings.template not in (None, "auto")
+    chats = chats and not (encoder_decoder or particulars.answer)
 
     exchange, refusals = None, {}
     for kind in (kind for kind in GROUPS if component(wrapped, kind)):
@@ -95,7 +96,8 @@ def generic_family(checkpoint: Checkpoint, settings: ModelSettings, name: str) -
         raise SettingsError(
             f"--model {name} ({config.model_type}) cannot be encoded exactly: "
             f"{causes or 'its processor takes no images, video or sound'}. "
-            "Mend any --processor-arg, compose it with --vision-tower, or write a family for it"
+            "Mend any --processor-arg or --template, compose it with --vision-tower, "
+            "or write a family for it"
         )
     parts, mrope = (learner.parts, False) if exchange else learner.finished()
     batching = particulars.batching

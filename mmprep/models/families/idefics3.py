@@ -118,6 +118,7 @@ IDEFICS3 = Family(
     _images,
     size_arguments=_size_arguments,
     check=_check,
+    spare_tokens={"idefics3": 1},  # Its processor adds one to granite-docling's.
     unneeded=_UNNEEDED,
     processors=("Idefics3Processor", "Idefics3ImageProcessor"),
 )

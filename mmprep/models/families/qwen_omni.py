@@ -17,6 +17,7 @@ from mmprep.format.layouts import MelFrames, OmniPatches
 from mmprep.format.meta import MediaItem
 from mmprep.format.model import FRACTION, MROPE_FRACTIONS, MROPE_POSITIONS, TokenArray
 from mmprep.media.audio import sound_track
+from mmprep.media.faults import ClipOutside
 from mmprep.media.video import VideoHeader
 from mmprep.models.families.qwen_vl import (
     IMAGE_KEYS,
@@ -85,7 +86,12 @@ class OmniVideo(PatchedVideo):
             elif header.timeline.has_sound:
                 context.notes.add("video whose sound is left out; see --video-sound")
             return planned
-        sound, (groups, *_) = self.sound.encode(track, context), planned.facts["grid"]
+        try:
+            sound = self.sound.encode(track, context)
+        except ClipOutside:
+            context.notes.add("video whose sound ends before its clip, shown alone")
+            return planned
+        groups = planned.facts["grid"][0]
         times = np.arange(groups) * planned.facts["seconds_per_grid"] * self.sounds_per_second
         order = self.interleave(times.repeat(planned.runs[0] // groups), sum(sound.runs))
         runs = [(bool(seen), len(list(run))) for seen, run in groupby(order)]

@@ -20,7 +20,7 @@ from mmprep.models.parts.base import Context
 from mmprep.models.parts.frames import Frames, timing
 from mmprep.sample import Audio, Media, Video
 
-LONGEST_SOUND = 3600
+_SHORTEST_SOUND, LONGEST_SOUND = 0.1, 3600
 """In seconds."""
 FRAME_BUDGETS = ("frame_sampling", "fps", "min_frames", "max_frames")
 
@@ -77,6 +77,11 @@ def decode(
         wave, cut = read_audio(media, rate, rate * LONGEST_SOUND)
         if cut:
             raise BadSample("too_large", f"{name} lasts over {LONGEST_SOUND} s; give it a `clip`")
+        if len(wave) < _SHORTEST_SOUND * rate:
+            raise BadSample(
+                "bad_media",
+                f"{name} lasts {1000 * len(wave) / rate:.0f} ms, too short to encode; replace it",
+            )
         return Decoded("audio", wave), {"duration": len(wave) / rate}
     if not isinstance(media, Video):
         image = ImageFile(media)

@@ -51,6 +51,8 @@ class ProcessorExchange(Exchange):
         assert isinstance(part, ProcessedPart)
         if question and not (self.takes_text and self.takes_question):
             raise BadSample("template", "this model takes no question; give only a caption")
+        if not self.takes_question:
+            context.notes.add("answer as the record has it; the template shows no form for one")
         decoded, facts = part.decode(media, context)
         try:
             if part.is_cut(decoded):

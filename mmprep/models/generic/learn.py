@@ -94,13 +94,14 @@ class Learner:
             frames, second = _fixed(frames, self.processor), _like(second, first)
             whole = dialogue.beside(first, second)
         larger = self.processor([dialogue.marked([second])], [[second]])
-        if (larger["input_ids"] == dialogue.fillers[kind]).sum() < 2 and not self.derived:
-            raise Unsupported("leaves it to the text how many placeholders an item has")
+        self._require_expansion(larger["input_ids"][0].tolist(), dialogue.fillers[kind])
         alone = [dialogue.media_of(short), dialogue.media_of(larger)]
         arguments, unneeded = self.arguments(
             kind, alone, whole, lambda: dialogue.in_rows(first, second)
         )
         dialogue = replace(dialogue, unneeded=dialogue.unneeded | unneeded)
+        if frames:
+            _require_timed(dialogue, first, alone[0])
         if frames and frames.exact:
             least = _like(least, first, frames.rule.max_frames)
         layout = self._layout(kind, dialogue, arguments, [least, first])
@@ -196,6 +197,12 @@ class Learner:
                 return number
         raise Unsupported(f"writes no placeholder for the {kind}")
 
+    def _require_expansion(self, ids: list[int], filler: int) -> None:
+        if filler in ids[: ids.index(self.processor.mark)]:
+            raise Unsupported("puts the placeholders before the text, whatever a template says")
+        if ids.count(filler) < 2 and not self.derived:
+            raise Unsupported("leaves it to the text how many placeholders an item has")
+
     def _require_consistent(
         self, layout: Processed, arrays: Mapping[str, TokenArray], affixes: Affixes
     ) -> None:
@@ -238,6 +245,17 @@ class Learner:
             if not np.array_equal(np.hstack(first.positions), np.hstack(last.positions)):
                 return False
         return True
+
+
+def _require_timed(dialogue: Dialogue, video: Decoded, outputs: Outputs) -> None:
+    """The Qwen Omnis' take the rate of the frames from an argument, and not from the video."""
+    if not (timed := [name for name in outputs if "second" in name]):
+        return
+    metadata = dict(video.metadata or {})
+    metadata |= {"fps": metadata["fps"] / 2, "duration": metadata["duration"] * 2}
+    slower = dialogue.in_rows(video._replace(metadata=metadata))
+    if torch.equal(slower[timed[0]], outputs[timed[0]]):
+        raise Unsupported(f"gives the same {timed[0]} for any rate of frames")
 
 
 def _fixed(frames: Frames, processor: Processor) -> Frames:

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from mmprep.format.layouts.processed import ZEROS, Argument, Levels, RunLengths
+from mmprep.models.generic.trials import BANDS
 
 _CACHED = 1 << 14
 
@@ -85,9 +86,20 @@ def find_levels(examples: Sequence[Tensor], pictures: Any, options: Any) -> Leve
         axes += [(-1, first.shape[-1] // 3), (-1, 1)]
     for tables, (axis, run) in product(dict.fromkeys(_tables(pictures, options, first)), axes):
         levels = Levels(tables, axis, run)
-        if all(as_bytes(values.float(), levels) for values in examples):
+        coded = as_bytes(first.float(), levels)
+        if not (coded and _has_channels_apart(coded, levels)):
+            continue
+        if all(as_bytes(values.float(), levels) for values in examples[1:]):
             return levels
     return None
+
+
+def _has_channels_apart(coded: tuple[Tensor, Tensor | None], levels: Levels) -> bool:
+    """Of the first trial picture. Where all have one table, three tiles would pass for channels."""
+    codes = coded[0] if coded[1] is None else coded[0].masked_fill(coded[1], 0)
+    channels = levels.by_channel(codes).transpose(0, 1).flatten(1)
+    shares = torch.stack([((channels >= a) & (channels < b)).float().mean(1) for a, b in BANDS])
+    return bool(((shares > shares.max() / 4).sum(0) <= 1).all())
 
 
 def _tables(
