@@ -4,6 +4,7 @@ from collections import Counter
 from itertools import zip_longest
 from typing import Any
 
+from mmprep.ingest.dialects.blocks import present
 from mmprep.ingest.dialects.context import ParseContext
 from mmprep.ingest.dialects.grounding import read_box, read_points
 from mmprep.ingest.dialects.media import ListedMedia, fill_slots, listed_media
@@ -191,8 +192,8 @@ _RARE = frozenset(("system", "tools", "box", "point"))
 
 def _system(value: Any, context: ParseContext) -> Turn:
     """From a text, Anthropic's and Bedrock's list of blocks, or Gemini's turn."""
-    if isinstance(value, str) and '"text"' in value and value.startswith(('[{"', '{"')):
-        value = held if _is_blocks(held := structured(value)) else value  # A table's cell.
+    if isinstance(value, str) and value.startswith(("[{", "{")):
+        value = held if _is_prompt(held := structured(value)) else value  # A table's cell.
     if not isinstance(value, list | dict):
         return Turn("system", [Text(text_of(value, "'system'"))])
     is_turn = isinstance(value, dict) and ("parts" in value or "content" in value)
@@ -201,6 +202,15 @@ def _system(value: Any, context: ParseContext) -> Turn:
     return turns[-1]
 
 
-def _is_blocks(value: Any) -> bool:
+def _is_prompt(value: Any) -> bool:
+    """Other JSON, such as the schema of an answer, is the system prompt's text."""
+    if isinstance(value, dict) and value.get("role") == "system" and "content" in value:
+        return True
     blocks = value.get("parts") if isinstance(value, dict) else value
-    return isinstance(blocks, list) and all(isinstance(b, dict) and "text" in b for b in blocks)
+    return isinstance(blocks, list) and all(
+        isinstance(block, dict) and "text" in block and _OF_A_BLOCK.issuperset(present(block))
+        for block in blocks
+    )
+
+
+_OF_A_BLOCK = frozenset(["text", "type", "cache_control"])

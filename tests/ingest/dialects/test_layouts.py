@@ -254,3 +254,15 @@ def transformed(name):
 def test_a_layout_that_cannot_be_read_is_refused_by_name(record, message):
     with pytest.raises(BadSample, match=message):
         read(record)
+
+
+@pytest.mark.parametrize("spell", [json.dumps, repr])
+def test_a_cell_may_spell_a_system_prompt(spell):
+    def system(value):
+        return outline(read({"system": spell(value), "question": "q", "answer": "a"}))[0]
+
+    blocks = [{"type": "text", "text": "Be brief."}]
+    for value in (blocks, {"parts": blocks}, {"role": "system", "content": "Be brief."}):
+        assert system(value) == "system: Be brief."
+    for data in ([{"text": "Stop", "bbox": [1, 2]}], {"role": "tutor", "content": "Maths"}):
+        assert system(data) == f"system: {spell(data)}"

@@ -225,7 +225,7 @@ WRITERS = {
     "json.csv": lambda path, r: _as_csv(path, r, json.dumps),
     "python.csv": lambda path, r: _as_csv(path, r, repr),
 }
-WHOLE_FILES = ("flamingo.json", "instances.json")
+WHOLE_FILES = ("flamingo.json", "instances.json", "docvqa.json", "activitynet.json")
 # One column cannot mix text with lists.
 SENSELESS = {("openai.jsonl", "a.parquet")}
 
