@@ -1,16 +1,18 @@
-"""lhotse's cuts, rewritten as flat records, so that any dialect or template can read them."""
+"""lhotse's cuts and recordings as flat records, so that any dialect or template can read them."""
 
 from collections.abc import Collection
 from itertools import pairwise
 from typing import Any
 
 from mmprep.errors import BadSample
-from mmprep.ingest.values import as_number, bad_record, brief, is_missing, text_of
+from mmprep.ingest.values import as_number, bad_record, brief, is_missing, structured, text_of
 
 _SLACK = 0.01
 """Seconds. lhotse rounds times to samples or to frames."""
 _READ = {"id", "start", "duration", "channel", "supervisions", "recording", "type", "custom"}
 _OF_THE_SPEAKER = ("speaker", "language", "gender")
+_OF_THE_TASK = ("source_lang", "target_lang", "lang", "task", "taskname", "translated_text")
+_TRIM = "give each its own cut with CutSet.trim_to_supervisions(keep_overlapping=False)"
 
 Cut = dict[str, Any]
 
@@ -28,15 +30,7 @@ _OF_ANY_CUT |= {"num_frames", "num_features", "frame_shift", "num_samples"}
 
 def flatten_cut(record: Cut, notes: set[str]) -> dict[str, Any]:
     cut = _unpadded(record, notes)
-    custom = _object(cut.get("custom") or {}, "custom") | _object(
-        record.get("custom") or {}, "custom"
-    )
-    for key, value in custom.items():
-        if isinstance(value, dict) and "sampling_rate" in value:
-            raise bad_record(
-                f"the cut has a second recording, {key!r}, and only text can be a target; "
-                "remove it from 'custom' to train on the transcript"
-            )
+    custom = _custom(cut) | _custom(record)
     if not cut.get("recording"):
         raise bad_record("the cut has no recording, and features are no sound; keep the recordings")
     recording = _object(cut["recording"], "recording")
@@ -46,9 +40,31 @@ def flatten_cut(record: Cut, notes: set[str]) -> dict[str, Any]:
     if start or length < (as_number(recording.get("duration")) or float("inf")):
         flat["clip"] = [start, round(start + length, 8)]
     said = [_object(item, "supervisions") for item in _list(cut, "supervisions")]
+    custom = task_fields(said) | custom
     flat |= _transcript(sorted(said, key=lambda item: _time(item, "start")), length, channels)
     others = {key: value for key, value in cut.items() if key not in _READ | {"features"}}
     return others | custom | {"duration": length} | flat
+
+
+def task_fields(said: list[Cut]) -> dict[str, Any]:
+    """Of these supervisions' `custom` fields, those that say what their text is."""
+    customs = [item["custom"] for item in said if isinstance(item.get("custom"), dict)]
+    fields = {key: c[key] for c in customs for key in _OF_THE_TASK if not is_missing(c.get(key))}
+    for key, value in fields.items():
+        if any(custom.get(key) not in (None, value) for custom in customs):
+            raise bad_record(f"the supervisions differ in {key!r}; {_TRIM}")
+    return fields
+
+
+def _custom(holder: Cut) -> dict[str, Any]:
+    custom = _object(holder.get("custom") or {}, "custom")
+    for key, value in custom.items():
+        if isinstance(value, dict) and "sampling_rate" in value:
+            raise bad_record(
+                f"the cut has a second recording, {key!r}, and only text can be a target; "
+                "remove it from 'custom' to train on the transcript"
+            )
+    return custom
 
 
 def _unpadded(cut: Cut, notes: set[str]) -> Cut:
@@ -76,8 +92,9 @@ def _computed(what: str) -> BadSample:
     )
 
 
-def recording_fields(recording: Cut, wanted: list[int]) -> dict[str, Any]:
+def recording_fields(recording: Cut, channel: Any) -> dict[str, Any]:
     """The fields of a record that shows these channels. Each source holds some of them."""
+    wanted = _channels(channel)
     for transform in _list(recording, "transforms"):
         # The rate is the model's to choose.
         if (name := _object(transform, "transforms").get("name")) != "Resample":
@@ -85,11 +102,17 @@ def recording_fields(recording: Cut, wanted: list[int]) -> dict[str, Any]:
     sources = [_object(source, "sources") for source in _list(recording, "sources")]
     used = [(s, has) for s in sources if set(has := _channels(s.get("channels"))) & set(wanted)]
     held = [channel for _, has in used for channel in has]
-    if not set(wanted) <= set(held):
-        raise bad_record(f"none of the recording's 'sources' has channel {wanted}; correct the cut")
+    if lacking := [number for number in wanted if held.count(number) != 1]:
+        raise bad_record(
+            f"the recording has no channel {lacking[0]}, or has it in two 'sources'; correct it"
+        )
     for source, _ in used:
-        if source.get("type") not in ("file", "url"):  # A command is never run.
-            raise _computed(f"a source of the type {brief(source.get('type'))}")
+        if source.get("type") not in ("file", "url"):
+            raise bad_record(
+                f"the recording has a source of the type {brief(source.get('type'))}. Only files "
+                "and URLs are read, and commands are never run; save its sound as a file, as "
+                "CutSet.save_audios does"
+            )
     files = [source.get("source") for source, _ in used]
     shown = next(({"video": s.get("source")} for s in sources if s.get("video")), {})
     if len(files) == 1 and len(wanted) == 1 < len(held):
@@ -114,10 +137,7 @@ def _transcript(said: list[Cut], length: float, channels: list[int]) -> dict[str
     elif not all(item.get("text") for item in said):
         problem = "has no text, unlike the others"
     if problem:
-        raise bad_record(
-            f"a supervision {problem}; give each its own cut with "
-            "CutSet.trim_to_supervisions(keep_overlapping=False)"
-        )
+        raise bad_record(f"a supervision {problem}; {_TRIM}")
     flat: dict[str, Any] = {
         "text": " ".join(text_of(item["text"], "a supervision's text") for item in said)
     }
@@ -128,25 +148,27 @@ def _transcript(said: list[Cut], length: float, channels: list[int]) -> dict[str
 
 
 def _object(value: Any, key: str) -> Cut:
-    if not isinstance(value, dict):
-        raise bad_record(f"a cut's {key!r} must hold objects, not {brief(value)}; correct it")
+    if not isinstance(value := structured(value), dict):
+        raise bad_record(f"lhotse's {key!r} must hold objects, not {brief(value)}; correct it")
     return value
 
 
 def _list(holder: Cut, key: str) -> list[Any]:
-    if not isinstance(value := holder.get(key) or [], list):
-        raise bad_record(f"a cut's {key!r} must be a list, not {brief(value)}; correct it")
+    if not isinstance(value := structured(holder.get(key)) or [], list):
+        raise bad_record(f"lhotse's {key!r} must be a list, not {brief(value)}; correct it")
     return value
 
 
 def _time(holder: Cut, key: str) -> float:
     if (time := as_number(holder.get(key))) is None:
-        raise bad_record(f"a cut's {key!r} must be seconds, not {brief(holder.get(key))}")
+        raise bad_record(f"lhotse's {key!r} must be seconds, not {brief(holder.get(key))}")
     return time
 
 
 def _channels(value: Any) -> list[int]:
+    if type(value) is str:  # A table's cell.
+        value = int(value) if value.isdecimal() and len(value) < 9 else structured(value)
     channels = value if isinstance(value, list) else [value or 0]
     if not channels or not all(type(channel) is int for channel in channels):
-        raise bad_record(f"a cut's channels must be numbers, not {brief(value)}; correct them")
+        raise bad_record(f"lhotse's channels must be numbers, not {brief(value)}; correct them")
     return channels

@@ -7,6 +7,7 @@ from functools import lru_cache
 from typing import Any
 
 from mmprep.errors import BadSample, RunError
+from mmprep.ingest.dialects.lhotse import recording_fields, task_fields
 from mmprep.ingest.readers.base import (
     AnnotationFile,
     Chunk,
@@ -96,52 +97,10 @@ def _record(supervision: Any, join: LhotseJoin) -> Any:
             f"'start' {brief(start)} and 'duration' {brief(duration)} are no stretch of the "
             "recording, in seconds; correct them"
         )
-    transforms = recording.get("transforms") or []
-    for transform in transforms if isinstance(transforms, list) else [transforms]:
-        # Every sound is resampled for its model anyway.
-        if (
-            name := transform.get("name") if isinstance(transform, dict) else transform
-        ) != "Resample":
-            raise bad_record(
-                f"the recording {brief(key)} has the transform {brief(name)}, which is not "
-                "applied; save its sound as a file, or use the manifests from before that"
-            )
-    record |= _sound(recording, record.pop("channel", 0))
+    record |= recording_fields(recording, record.pop("channel", 0))
     if start or not is_number(whole := recording.get("duration")) or duration < whole:
         record["clip"] = [start, round(start + duration, 8)]
-    return record
-
-
-def _sound(recording: dict[str, Any], channel: Any) -> dict[str, Any]:
-    """The fields for these channels. Each of a recording's sources holds some of its channels."""
-    wanted = channel if isinstance(channel, list) else [channel]
-    listed = recording.get("sources")
-    sources = [
-        source
-        for source in (listed if isinstance(listed, list) else [])
-        if isinstance(source, dict)
-        and isinstance(source.get("channels"), list)
-        and any(number in source["channels"] for number in wanted)
-    ]
-    held, name = [n for source in sources for n in source["channels"]], brief(recording["id"])
-    if not wanted or any(held.count(number) != 1 for number in wanted):
-        raise bad_record(f"the recording {name} has no channel {brief(channel)}; correct it")
-    for source in sources:
-        if (kind := source.get("type")) not in ("file", "url"):
-            raise bad_record(
-                f"the recording {name} has a source of type {brief(kind)}. Only files and URLs are "
-                "read, and commands are never run; save its sound as a file"
-            )
-    paths = [source.get("source") for source in sources]
-    if len(sources) == 1 and (len(wanted) == 1 or len(wanted) == len(held)):
-        fields = {"audio": paths[0]} | ({"video": paths[0]} if sources[0].get("video") else {})
-        return fields | {"channel": held.index(wanted[0])} if len(wanted) < len(held) else fields
-    if len(sources) == len(held) and not any(source.get("video") for source in sources):
-        return {"audio_filepath": paths}  # NeMo's form of a recording with a file a channel.
-    raise bad_record(
-        f"the channels {brief(channel)} of the recording {name} are neither one channel nor whole "
-        "files; choose one"
-    )
+    return task_fields([record]) | record
 
 
 def _chunks(source: AnnotationFile) -> Iterator[Chunk]:

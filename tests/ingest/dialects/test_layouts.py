@@ -235,7 +235,7 @@ def transformed(name):
         (transformed("Speed"), "transform 'Speed'"),
         (cut([source("sox a.wav |", 0, kind="command")]), "type 'command'"),
         (cut([source("a", 0, 1, 2)], channel=[0, 1]), "choice of the channels"),
-        (cut(channel=3), r"has channel \[3\]"),
+        (cut(channel=3), "has no channel 3"),
         (cut(recording=None, features={"type": "fbank"}), "no recording"),
         (cut(supervisions=[supervision("A.", -1, 2)]), "beyond the cut"),
         (cut(supervisions=[supervision("A.", 0, 2), supervision("B.", 1, 2)]), "overlaps"),
@@ -266,3 +266,12 @@ def test_a_cell_may_spell_a_system_prompt(spell):
         assert system(value) == "system: Be brief."
     for data in ([{"text": "Stop", "bbox": [1, 2]}], {"role": "tutor", "content": "Maths"}):
         assert system(data) == f"system: {spell(data)}"
+
+
+def test_a_supervision_says_what_its_text_is():
+    task = {"source_lang": "de", "target_lang": "en"}
+    first = supervision("A.", 0, 1) | {"custom": task | {"texts": ["a"]}}
+    assert read(cut(supervisions=[first])).extra.items() >= task.items()
+    other = supervision("B.", 1, 1) | {"custom": {"target_lang": "fr"}}
+    with pytest.raises(BadSample, match="differ in 'target_lang'"):
+        read(cut(supervisions=[first, other]))
