@@ -39,6 +39,8 @@ def read_messages(fields: Fields, sample: Sample, context: ParseContext) -> None
         turns = [_as_pretraining(turns[0])]
     _read_conversation(turns, fields, sample, context)
     messages = sample.messages
+    if messages[-1].role == "user" and any(t.role == "assistant" and t.train for t in messages):
+        context.notes.add("conversation that ends in a prompt, with its earlier answers as targets")
     if messages[0].role != "user" and any(key.lower() == "from" for key in turns[0]):
         # ShareGPT was cut into records at arbitrary turns, and its readers drop such leftovers.
         start = next((i for i, turn in enumerate(messages) if turn.role == "user"), 0)

@@ -222,6 +222,9 @@ def _add_stand_ins(
         stand_in("rejected", "rejected_messages")  # LLaMA-Factory
     if "audio" in paths and "output" in paths and "input" not in paths:
         stand_in("instruction", "context")  # NeMo
+    is_canary = "audio" in paths and by_name.keys() & {"source_lang", "target_lang", "taskname"}
+    if is_canary and paths.keys().isdisjoint(_ASKED) and stand_in("caption", "answer"):
+        paths.pop("output", None)
     asks_of_image = "query" in by_name and "image" in paths
     if asks_of_image and "output" not in paths and stand_in("answers", "label"):  # ChartQA
         paths.pop("kto_tag", None)

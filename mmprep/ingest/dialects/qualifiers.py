@@ -10,6 +10,7 @@ from mmprep import storage
 from mmprep.ingest.dialects.context import ParseContext
 from mmprep.ingest.dialects.selection import clip_of, count_of, segment_of
 from mmprep.ingest.dialects.turns import judge, only_last_answer
+from mmprep.ingest.dialects.unread import is_new_reasoning
 from mmprep.ingest.values import (
     Fields,
     as_number,
@@ -47,7 +48,8 @@ def _verdict(field: str, given: Fields, named: bool, sample: Sample, context: Pa
 
 def _reasoning(field: str, given: Fields, named: bool, sample: Sample, _: ParseContext) -> None:
     answer = _last_answer(sample)
-    if answer and not answer.reasoning_content and (named or isinstance(given[field], str)):
+    is_meant = named or (type(given[field]) is str and is_new_reasoning(given[field], sample))
+    if answer and not answer.reasoning_content and is_meant:
         answer.reasoning_content = text_of(given.pop(field), "the reasoning")
 
 

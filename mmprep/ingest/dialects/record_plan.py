@@ -20,7 +20,7 @@ from mmprep.ingest.fields import (
     path_to,
     plain_key,
 )
-from mmprep.ingest.values import Fields, text_list
+from mmprep.ingest.values import Fields, bad_record, text_list
 
 Rewrite = Callable[[Fields, ParseContext], None]
 
@@ -89,7 +89,43 @@ def _rewrites(schema: RecordSchema, columns: ColumnMap) -> list[Rewrite]:
     has_media = {*taken, *dict(schema.paths)} & {*MEDIA_FIELDS, "file", "url"}
     if "caption" in taken and (has_media or "cap" in taken["caption"]):
         rewrites.append(_with_caption_list)
+    if taken.get("instruction") == "prompt" and taken.keys() <= _OF_TRL and not columns:
+        if schema.detected == "alpaca" and taken.get("output") == "completion":
+            rewrites.append(_require_answer)
+        elif schema.detected == "preference":
+            rewrites.append(_require_answers)
     return rewrites
+
+
+_OF_TRL = {"id", "instruction", "output", "chosen", "rejected"}
+
+
+def _continues(fields: Fields, *endings: str) -> bool:
+    """TRL joins plain texts with nothing between them, so an ending brings its own space."""
+    texts = (fields[field] for field in endings)
+    return type(fields["instruction"]) is str and all(
+        type(text) is str and text[0] == " " for text in texts
+    )
+
+
+def _require_answer(fields: Fields, context: ParseContext) -> None:
+    if _continues(fields, "output"):
+        raise bad_record(
+            "the 'completion' begins with a space, so it continues its 'prompt' as one plain text, "
+            "and mmprep cannot train on only a part of one; join them into 'text' to train on "
+            "both, or add --format alpaca to make them a user's turn and its answer"
+        )
+    if type(prompt := fields["instruction"]) is str and not prompt.startswith("[{"):
+        context.notes.add("plain prompt and completion, read as a user's turn and its answer")
+
+
+def _require_answers(fields: Fields, context: ParseContext) -> None:
+    if _continues(fields, "chosen", "rejected"):
+        raise bad_record(
+            "both sides begin with a space, so they continue their 'prompt' as plain text; begin "
+            "each side with the prompt and remove it, or add --format preference to make it a "
+            "user's turn"
+        )
 
 
 _LOCATOR = re.compile(r"\[audio\]|<\|audioplaceholder\|>")

@@ -41,7 +41,10 @@ def segment_of(offset: Any, duration: Any) -> TimeRange:
 def count_of(value: Any, key: str, first: int) -> int:
     if (number := as_number(value)) is None or number % 1 or not first <= number < 1e6:
         hint = "; add --column page_index=KEY if pages count from 0" if first else "; correct it"
-        raise bad_record(f"{key!r} must be a whole number from {first}, not {brief(value)}{hint}")
+        raise bad_record(
+            f"{key!r} must be a whole number from {first}, not {brief(value)}{hint}, or add "
+            "--ignore with its key if the field means something else"
+        )
     return int(number)
 
 

@@ -208,7 +208,7 @@ def _drafts(
         content = _typed(content, fields, role)
     if role == "tool" and key != "parts" and not _is_content(content):
         content = json.dumps(json_value(content), ensure_ascii=False)  # A tool's result, as data.
-    elif isinstance(content, str) and role != "tool" and (parts := spelt_parts(content)):
+    elif _may_spell_parts(content, role) and (parts := spelt_parts(content)):
         context.notes.add("content that is the JSON text of its parts, parsed")
         content = parts
     blocks = [*_reasoning(fields), *([content] if isinstance(content, dict) else [])]
@@ -234,6 +234,13 @@ def _drafts(
     if fields:
         _read_labels(turn, fields, context)
     return [*results, turn] if turn.content or not results else results
+
+
+def _may_spell_parts(content: Any, role: Role) -> bool:
+    """An answer that is one JSON object is what its prompt has asked for."""
+    if not isinstance(content, str) or role == "tool":
+        return False
+    return role != "assistant" or content.startswith("[")
 
 
 def _typed(content: Any, fields: dict[str, Any], role: Role) -> Any:

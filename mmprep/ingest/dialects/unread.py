@@ -51,6 +51,8 @@ class Rule:
     fix: str
     dialects: tuple[str, ...] = ()
     """The only ones that it holds for, and then only if no flag has chosen the dialect."""
+    beside: tuple[str, ...] = ()
+    """If there are any, it holds only in a record with one of these unread keys."""
 
 
 def _shows(sample: Sample, *kinds: type) -> bool:
@@ -78,9 +80,25 @@ def _leaves(value: Any, depth: int = 3) -> list[Any]:
 
 def _unsaid(value: Any, sample: Sample) -> bool:
     """Whether it holds text that the sample lacks."""
-    said = " ".join(" ".join(part.text for part in _texts(sample)).split())
+    thoughts = [turn.reasoning_content or "" for turn in _turns(sample)]
+    said = " ".join(" ".join([*(part.text for part in _texts(sample)), *thoughts]).split())
     texts = (leaf for leaf in _leaves(structured(value)) if isinstance(leaf, str))
     return any(" ".join(re.sub(r"<\w+>", " ", text).split()) not in said for text in texts)
+
+
+_MODES = frozenset(["on", "off", "true", "false", "none", "auto", "low", "medium", "high"])
+
+
+def is_new_reasoning(value: Any, sample: Sample) -> bool:
+    """A word such as `off` only says how the answer was generated."""
+    return not (type(value) is str and value.strip().lower() in _MODES) and _unsaid(value, sample)
+
+
+def _is_option(value: Any, sample: Sample) -> bool:
+    """An answer of one letter means nothing without them."""
+    answers = [part for part in sample.messages[-1].content if type(part) is Text]
+    is_letter = any(re.fullmatch(r"\(?[A-J][.)]?", part.text.strip()) for part in answers)
+    return is_letter and _unsaid(value, sample)
 
 
 def _other_prompt(value: Any, sample: Sample) -> bool:
@@ -181,8 +199,32 @@ RULES = (
         ("messages",),
     ),
     Rule(
-        r"reasoning|reasoning_content|thinking|thoughts?|(complex_|long_)?cot|chain_of_thought",
+        r"solution|ground_truth|reward_model|reference_answer",
+        lambda _, sample: sample.messages[-1].role == "user",
+        "that the turns are only a prompt, as for GRPO, so that their answers are no targets",
+        "add --column prompt=messages --column answer={key}, with the conversation's key, to "
+        "train on that answer alone,",
+        ("messages",),
+    ),
+    Rule(
+        "|".join(SPELLINGS["output"]),
         _unsaid,
+        "what is to be trained in place of the text",
+        "add --column caption={key} to train on it alone, --column question=text, with the text's "
+        "key, if it answers the text,",
+        _CAPTIONS,
+    ),
+    Rule(
+        r"translation|translated_text|t(gt|arget)_text",
+        lambda value, sample: _shows(sample, Audio) and _unsaid(value, sample),
+        "the text in the target language",
+        "add --column caption={key},",
+        _CAPTIONS,
+        beside=("target_lang", "task", "taskname"),
+    ),
+    Rule(
+        r"reasoning|reasoning_content|thinking|thoughts?|(complex_|long_)?cot|chain_of_thought",
+        is_new_reasoning,
         "the answer's reasoning",
         "add --column reasoning_content={key},",
         ("alpaca", "messages"),
@@ -228,6 +270,13 @@ RULES = (
         "what the answer is chosen from",
         "add --user '{{QUESTION}}\\n{{{key}:lettered}}', with the question's key,",
         _QUESTIONS,
+    ),
+    Rule(
+        r"[a-j]|(option|choice)_?[a-j\d]|candidates",
+        _is_option,
+        "what the answer is chosen from",
+        "write the options into the prompt with --user, as in '{{QUESTION}}\\n{{{key}}}',",
+        ("alpaca",),
     ),
     Rule(
         r"instruction|question",
@@ -284,11 +333,17 @@ RULES = (
         ("text",),
     ),
     Rule(
-        r"channels?",
+        r"channels?|channel_index",
         lambda value, sample: (
             _shows(sample, Audio)
             and (isinstance(structured(value), list) or str(value).lower() in _SIDES)
         ),
+        "which channels are heard",
+        "give one 'channel' as a number from 0,",
+    ),
+    Rule(
+        r"channel_selector",
+        lambda value, sample: _shows(sample, Audio) and value != "average",
         "which channels are heard",
         "give one 'channel' as a number from 0,",
     ),
@@ -324,7 +379,8 @@ def suspects(keys: Sequence[str], dialect: str | None) -> list[Suspect]:
         (key, rule)
         for key in keys
         for rule in _rules_for(plain_key(key))
-        if not rule.dialects or dialect in rule.dialects
+        if (not rule.dialects or dialect in rule.dialects)
+        and (not rule.beside or any(plain_key(other) in rule.beside for other in keys))
     ]
 
 

@@ -227,3 +227,20 @@ def test_a_caption_that_spells_a_list_is_several_but_a_text_is_not():
 def test_what_cannot_be_trained_as_it_is_meant_is_refused(record, message):
     with pytest.raises(BadSample, match=message):
         read(record)
+
+
+@pytest.mark.parametrize(
+    ("endings", "dialect"),
+    [({"completion": " calm."}, "alpaca"), ({"chosen": " calm.", "rejected": " c"}, "preference")],
+)
+def test_a_text_that_continues_its_prompt_is_a_chat_only_by_a_flag(endings, dialect):
+    record = {"prompt": "The sea is", **endings}
+    with pytest.raises(BadSample, match=f"with a space.*--format {dialect}"):
+        read(record)
+    assert outline(read(record, format=dialect))[0] == "user: The sea is"
+    assert outline(read(record | {"system": "s"}))[1] == "user: The sea is"
+
+
+def test_an_answer_that_is_one_json_object_stays_text():
+    reply = '{"type": "image", "url": "a.png"}'
+    assert outline(read(answered(reply))) == [Q, f"assistant: {reply}"]

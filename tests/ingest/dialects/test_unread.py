@@ -28,6 +28,12 @@ MEANINGFUL = [
     (CHAT, {"chat_template_kwargs": {"enable_thinking": False}}),
     (CHAT, {"custom": {"_skipme": True}}),
     (llava("Why?", "So.", "And?"), {"completion": "Thus."}),
+    (llava("Why?", "So.", "And?"), {"solution": "Thus."}),
+    (llava("Why?", "So.", "And?"), {"reward_model": {"ground_truth": 4}}),
+    ({"question": "Which?", "answer": "B"}, {"A": "Red", "B": "Blue"}),
+    ({"question": "Which?", "answer": "(B)"}, {"option_1": "Red"}),
+    (SOUND, {"answer": "Hallo."}),
+    (SOUND, {"channel_selector": [0, 2]}),
     (PAIR, {"margin": 0.5}),
     (PAIR, {"rejected_images": ["b.jpg"]}),
     (PAIR, {"context": "A long story."}),
@@ -73,6 +79,10 @@ def test_the_flag_that_a_refusal_names_makes_the_field_metadata(record, fields):
         (CHAT, {"channel": "math", "start": 3, "page": 4, "offset": 7, "timestamp": 1.5}),
         (CHAT, {"source": "manual.pdf", "file_name": "manual.pdf", "host": "http://example.pt"}),
         (CHAT, {"answer": "B", "choices": ["x", "y"], "rejected": False, "sha": "00ff"}),
+        (CHAT, {"reasoning": "on", "thinking": "False", "solution": "Thus."}),
+        (llava("Why?", "<think>I see.</think>So."), {"thinking": "I see."}),
+        (QA, {"a": "one", "candidates": ["Thus."]}),
+        (SOUND, {"translation": "Hallo.", "answer": "Hello.", "channel_selector": "average"}),
         (PAIR, {"score_chosen": 8, "rejected_model": "m", "chosen_response": "a", "margin": 0}),
         (QA, {"query": "Why? Be brief.", "user": "ann", "category": "Art", "context": "Why?"}),
         (PHOTO, {"label": 0, "page": 3, "clip": 0.31, "channel": 3, "rotation": 0, "start": 1}),
@@ -129,3 +139,24 @@ def test_the_rule_holds_within_turns_and_parts(turn, key):
         read(record)
     read(record, notes := set(), ignore=key)
     assert f"field '{key}'" in " ".join(notes)
+
+
+def test_the_flags_that_a_grpo_prompt_is_given_train_its_solution_alone():
+    record = {"messages": said("q", "weak", "more"), "solution": "good"}
+    with pytest.raises(BadSample, match="--column prompt=messages --column answer=solution"):
+        read(record)
+    turns = outline(read(record, column=["prompt=messages", "answer=solution"]))
+    assert turns[1::2] == ["assistant, not a target: weak", "assistant: good"]
+    read({"messages": record["messages"]}, notes := set())
+    assert "ends in a prompt" in notes.pop()
+
+
+def test_a_translated_sound_is_trained_on_its_translation():
+    task = {"source_lang": "de", "target_lang": "en", "taskname": "ast"}
+    canary = read({"audio_filepath": "a.wav", "answer": "Hello."} | task)
+    assert (outline(canary), canary.extra) == (outline(read(SOUND)), task)
+    for key in ("answer", "translation"):
+        record = {"audio": "a.wav", "text": "Hallo.", key: "Hello."} | task
+        with pytest.raises(BadSample, match=f"--column caption={key}"):
+            read(record)
+        assert outline(read(record, column=f"caption={key}")) == outline(canary)
