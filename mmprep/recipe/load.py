@@ -14,6 +14,7 @@ from mmprep import storage
 from mmprep.encode.settings import EncodeSettings
 from mmprep.errors import SettingsError
 from mmprep.ingest.inputs import inapplicable_to
+from mmprep.ingest.fields import parse_names
 from mmprep.ingest.inputs.dataset_lists import dataset_list
 from mmprep.ingest.readers.stream import FileStream
 from mmprep.ingest.settings import IngestSettings
@@ -174,11 +175,14 @@ def _entries(name: str, mapping: dict[str, Any], top: Values, base: str) -> Iter
             yield _Entry(name, assign(mapping, PER_DATASET))
             return
         # `ignore` may name keys of the list's entries, as well as keys of their records.
-        ignored = mapping.get("ignore") or []
-        ignored = list(map(str, ignored if isinstance(ignored, list) else [ignored]))
+        values = assign(mapping, PER_DATASET)
+        said = values if "ignore" in values[IngestSettings] else top
+        ignored = list(parse_names(_pick(IngestSettings, said).ignore).values())
         rest = [key for key in ignored if all(key not in e for e in found.entries.values())]
-        mapping = {key: value for key, value in mapping.items() if key != "ignore"}
-        values = assign(mapping | {"ignore": rest} if rest else mapping, PER_DATASET)
+        if ignored and not rest and said is values:
+            del values[IngestSettings]["ignore"]
+        elif rest != ignored:
+            values[IngestSettings]["ignore"] = rest
         with within(path):
             for key in listed.chosen(found, _pick(IngestSettings, values).subset):
                 with within(repr(key)):

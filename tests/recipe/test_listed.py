@@ -64,6 +64,14 @@ def test_an_internvl_key_is_honoured_or_refused_or_declared_harmless(more, top, 
     assert dataset.share.weight == 1
 
 
+@pytest.mark.parametrize(
+    ("keys", "top"), [("ignore: 'data_augment, loss'", ""), ("", "ignore: [data_augment, loss]")]
+)
+def test_ignore_is_read_as_for_any_dataset(keys, top, listing):
+    (dataset,) = listing({"a": META | {"data_augment": True}}, keys, top=top)
+    assert list(dataset.ingest.settings.ignore) == ["loss"]
+
+
 RECORD = {
     "instruction": "I",
     "input": "N",
