@@ -17,7 +17,7 @@ from mmprep.ingest.readers.lines import by_line
 from mmprep.ingest.readers.stream import FileStream
 from mmprep.ingest.values import bad_record, brief, decode_text
 
-SOUNDS, TRANSCRIPTS, SEGMENTS = "wav.scp", "text", "segments"
+SOUNDS, TRANSCRIPTS, SEGMENTS, LANGUAGES = "wav.scp", "text", "segments", "utt2lang"
 FEATURES = ("feats.scp", "cmvn.scp", "vad.scp")
 TABLES = re.compile(r"text|segments|(utt|spk|reco)2\w+|frame_shift|feats_type|audio_format|stm|glm")
 """The files of a data folder besides its lists."""
@@ -29,6 +29,7 @@ _SEGMENT = re.compile(rb"(\S+)\s+%b\s+(?:-1(?:\.0*)?|%b)(?:\s+(\d{1,3}))?" % (_S
 class KaldiFolder:
     sounds: FileStream
     transcripts: FileStream | None
+    languages: FileStream | None
 
 
 def with_its_folder(source: AnnotationFile, encoding: str | None) -> AnnotationFile:
@@ -43,8 +44,8 @@ def with_its_folder(source: AnnotationFile, encoding: str | None) -> AnnotationF
 
     folder, (named_folder, name) = os.path.dirname(source.stream.path), os.path.split(source.name)
     sounds = (beside(SOUNDS) if name == SEGMENTS else None) or source.stream
-    layout = KaldiFolder(sounds, beside(TRANSCRIPTS))
-    others = (layout.transcripts,) if layout.transcripts else ()
+    layout = KaldiFolder(sounds, beside(TRANSCRIPTS), beside(LANGUAGES))
+    others = tuple(table for table in (layout.transcripts, layout.languages) if table)
     if name in FEATURES or not (segments := beside(SEGMENTS)):
         return replace(source, container="scp", layout=layout, beside=others)
     name = storage.join(named_folder, SEGMENTS)
@@ -56,7 +57,7 @@ def _entry(line: bytes) -> tuple[bytes, bytes]:
     return words[0], words[1].strip() if len(words) > 1 else b""
 
 
-@lru_cache(2)
+@lru_cache(3)
 def _table(stream: FileStream) -> dict[bytes, bytes | None]:
     """None for a key that has two values."""
     table: dict[bytes, bytes | None] = {}
@@ -82,6 +83,8 @@ def _utterance(key: bytes, path: bytes, folder: KaldiFolder) -> dict[str, Any]:
     record = {"id": decode_text(key), "audio": decode_text(path)}
     if folder.transcripts and (text := _look_up(key, folder.transcripts)):
         record["text"] = decode_text(text)
+    if folder.languages and key in _table(folder.languages):
+        record["language"] = decode_text(_look_up(key, folder.languages))
     return record
 
 

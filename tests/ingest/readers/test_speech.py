@@ -176,3 +176,8 @@ def test_the_sound_is_the_one_that_the_supervision_means(heard, said, read, tmp_
     files = {"recordings.jsonl": heard, "supervisions.jsonl": supervision("r", **said)}
     ((_, record),) = records_in(write_files(tmp_path, files))
     assert read in str(record) if isinstance(read, str) else record == {"id": "u1", **read}
+
+
+def test_an_utterance_has_the_language_that_kaldi_lists(tmp_path):
+    folder = write_files(tmp_path, KALDI | {"data/train/utt2lang": "u2 de\n"}) / "data" / "train"
+    assert [record.get("language") for _, record in records_in(folder)] == [None, "de"]
