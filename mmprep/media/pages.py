@@ -66,7 +66,9 @@ def frame_numbers(image: Any) -> list[int]:
 def _index(page: int | None, count: int, name: str) -> int:
     if page is not None and not 1 <= page <= count:
         raise BadSample(
-            "bad_record", f"{name} has {count} page(s), so no page {page}; count `page` from 1"
+            "bad_record",
+            f"{name} has {count} page(s), so no page {page}; count `page` from 1, or ingest with "
+            "--ignore page if the file is that page already",
         )
     return (page or 1) - 1
 

@@ -56,5 +56,6 @@ def require_channel(name: str, channel: int, count: int) -> None:
     if not 0 <= channel < count:
         raise BadSample(
             "bad_record",
-            f"{name} has {count} channel(s), so no channel {channel}; count `channel` from 0",
+            f"{name} has {count} channel(s), so no channel {channel}; count `channel` from 0, or "
+            "ingest with --ignore channel if the file is that channel already",
         )
