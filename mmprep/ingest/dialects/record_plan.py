@@ -49,7 +49,9 @@ def plan_record(
     shown: Sequence[str] | None,
 ) -> RecordPlan:
     """`shown` are the names in the templates, if there are any."""
-    declared = _declared(keys, columns, ignored, shown or ())
+    # A conversation has no place for a mapped answer, which thus stays in doubt.
+    mapped = {f: s for f, s in columns.items() if (f, schema.detected) != ("output", "messages")}
+    declared = _declared(keys, mapped, ignored, shown or ())
     is_chat = schema.dialect and shown is None and schema.dialect.read is not read_caption
     # A caption has no answer to qualify, and times are read before the dialect.
     idle = {"timestamps"} if is_chat or shown is not None else set(OF_THE_ANSWER) - {*columns}

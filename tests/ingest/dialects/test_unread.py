@@ -143,8 +143,9 @@ def test_the_rule_holds_within_turns_and_parts(turn, key):
 
 def test_the_flags_that_a_grpo_prompt_is_given_train_its_solution_alone():
     record = {"messages": said("q", "weak", "more"), "solution": "good"}
-    with pytest.raises(BadSample, match="--column prompt=messages --column answer=solution"):
-        read(record)
+    for half in ((), "answer=solution"):
+        with pytest.raises(BadSample, match="--column prompt=messages --column answer=solution"):
+            read(record, column=half)
     turns = outline(read(record, column=["prompt=messages", "answer=solution"]))
     assert turns[1::2] == ["assistant, not a target: weak", "assistant: good"]
     read({"messages": record["messages"]}, notes := set())
