@@ -13,8 +13,8 @@ from msgspec.structs import asdict
 from mmprep import storage
 from mmprep.encode.settings import EncodeSettings
 from mmprep.errors import SettingsError
-from mmprep.ingest.inputs import inapplicable_to
 from mmprep.ingest.fields import parse_names
+from mmprep.ingest.inputs import inapplicable_to
 from mmprep.ingest.inputs.dataset_lists import dataset_list
 from mmprep.ingest.readers.stream import FileStream
 from mmprep.ingest.settings import IngestSettings
