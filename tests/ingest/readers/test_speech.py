@@ -159,8 +159,13 @@ def test_cuts_of_the_same_name_would_repeat_the_supervisions(tmp_path):
             {"audio_filepath": ["wavs/r.wav", "wavs/r1.wav"]},
         ),
         (recording("r", transforms=[{"name": "Resample"}]), {}, {"audio": "wavs/r.wav"}),
+        (
+            recording("r"),
+            {"custom": {"task": "ast"}},
+            {"audio": "wavs/r.wav", "task": "ast", "custom": {"task": "ast"}},
+        ),
         (recording("r", transforms=[{"name": "Speed"}]), {}, "the transform 'Speed'"),
-        (recording("r", [0, 1, 2]), {"channel": [0, 1]}, "neither one channel nor whole files"),
+        (recording("r", [0, 1, 2]), {"channel": [0, 1]}, "a choice of the channels [0, 1]"),
         (recording("r"), {"channel": 1}, "has no channel 1"),
         (recording("r", kind="command"), {}, "commands are never run"),
         (recording("other"), {}, "has no recording 'r'"),
@@ -171,3 +176,8 @@ def test_the_sound_is_the_one_that_the_supervision_means(heard, said, read, tmp_
     files = {"recordings.jsonl": heard, "supervisions.jsonl": supervision("r", **said)}
     ((_, record),) = records_in(write_files(tmp_path, files))
     assert read in str(record) if isinstance(read, str) else record == {"id": "u1", **read}
+
+
+def test_an_utterance_has_the_language_that_kaldi_lists(tmp_path):
+    folder = write_files(tmp_path, KALDI | {"data/train/utt2lang": "u2 de\n"}) / "data" / "train"
+    assert [record.get("language") for _, record in records_in(folder)] == [None, "de"]
