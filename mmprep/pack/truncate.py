@@ -13,7 +13,7 @@ from mmprep.errors import BadSample
 from mmprep.format.encoded import read_index
 from mmprep.format.manifest import Cuts
 from mmprep.format.meta import IGNORE
-from mmprep.format.model import ModelInfo
+from mmprep.format.model import NO_CHAT, ModelInfo
 from mmprep.format.records import BLOCK
 from mmprep.format.rejects import Reject
 from mmprep.pack.binpack.best_fit import Ints
@@ -102,6 +102,8 @@ def _enter(
 def truncate_sample(
     documents: Sequence[StoredDocument], settings: PackSettings, model: ModelInfo
 ) -> list[KeptTokens]:
+    if model.template == NO_CHAT:
+        raise CannotTruncate("this model's processor wrote its ids, which are not cut")
     if settings.overlong == "split":
         if [turn.role for document in documents for turn in document.turns] != ["document"]:
             raise CannotTruncate(

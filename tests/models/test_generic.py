@@ -14,11 +14,11 @@ from mmprep.errors import RunError, SettingsError
 from mmprep.export.command import export_processor
 from mmprep.format.layouts.processed import Argument, Levels
 from mmprep.models.generic.tensors import as_bytes, stored
-from mmprep.sample import Audio, Image
+from mmprep.sample import Audio, Image, Video
 from tests.support import tiny
 from tests.support.encoding import load, media_inputs, refusal, run, sample
 from tests.support.inspecting import inspect
-from tests.support.media import write_image, write_sound
+from tests.support.media import write_image, write_sound, write_video
 from tests.support.pipeline import chat, command, encoded, pack, read_tars
 from tests.support.processes import python
 from tests.support.sweep import verified
@@ -201,3 +201,48 @@ def test_workers_encode_the_same_and_a_trainer_needs_no_transformers(swept, tmp_
         "print(mmprep.Collator(data, dummy_media=True)(list(data))['pixel_values'].dtype)"
     )
     assert "float32" in python("-c", program, sweep.datasets[0].folder)
+
+
+def test_a_model_without_a_chat_is_not_given_one_by_a_template(swept, tmp_path):
+    with pytest.raises(SettingsError, match=r"--template does not apply"):
+        load(path_of(swept("paligemma")), template="v1")
+    tiny.build("blip-2", tmp_path)
+    with pytest.raises(SettingsError, match="puts the placeholders before the text"):
+        load(tmp_path, template="v1")
+
+
+def test_its_samples_are_neither_collapsed_nor_cut(swept, tmp_path):
+    sweep = swept("paligemma")
+    with pytest.raises(SettingsError, match="remove collapse"):
+        Collator(sweep.datasets[0], collapse=True)
+    longest = max(len(record["labels.npy"]) for record in read_tars(sweep.folder))
+    options = {"overlong": "proportional", "max_rejects": 1}
+    pack(sweep.folder, tmp_path / "shards", seq_len=longest - 1, **options)
+    assert "cannot help" in next((tmp_path / "shards").glob("**/rejects*.jsonl")).read_text()
+
+
+def test_three_tiles_are_not_taken_for_three_channels(swept, tmp_path):
+    path, photo = path_of(swept("lfm2_vl")), write_image(tmp_path / "a.png", 1500, 700)
+    ours = media_inputs(
+        sample([Image(photo)], "a"), model := load(path, processor_arg=["max_tiles=2"])
+    )
+    theirs = tf.AutoProcessor.from_pretrained(path).image_processor
+    theirs = theirs([[Pillow.open(photo)]], max_tiles=2, return_tensors="pt")["pixel_values"]
+    assert len(theirs) == 3 and torch.equal(ours["pixel_values"], theirs)
+    assert model.info.media["image"].arguments["pixel_values"].levels.axis == -1
+
+
+def test_a_video_is_refused_where_the_processor_ignores_its_rate(swept, tmp_path):
+    model = load(path_of(swept("qwen2_5_omni")), processor_arg=["image.max_pixels=9000"])
+    item = sample([Video(write_video(tmp_path / "a.mp4"))], "a")
+    assert "for any rate of frames" in refusal(item, model)
+
+
+def test_a_record_that_no_batch_could_hold_is_rejected(swept, tmp_path):
+    photo, video = Image(write_image(tmp_path / "a.png")), Video(write_video(tmp_path / "a.mp4"))
+    assert "image and video" in refusal(sample([photo, video], "a"), swept("glm4v").loaded)
+
+
+def test_a_sound_of_a_few_samples_is_rejected(swept, tmp_path):
+    item = sample([Audio(write_sound(tmp_path / "a.wav", 0.01))], "a")
+    assert "lasts 10 ms, too short" in refusal(item, swept("glmasr").loaded)

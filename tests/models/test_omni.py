@@ -67,3 +67,11 @@ def test_sound_that_is_left_out_is_counted(swept, standin, tmp_path):
     }
     with pytest.raises(SettingsError, match="--video-sound does not apply"):
         load(standin("qwen2_5_vl").quick, video_sound=True)
+
+
+def test_a_clip_after_the_end_of_the_sound_is_shown_alone(swept, tmp_path):
+    film = write_film(tmp_path / "a.mkv", sound_at=((0, 1),))
+    model = load(swept("qwen2_5_omni").info.name, video_sound=True)
+    *_, meta, notes = run(sample([Video(film, clip=(2, 4))], "a"), model)
+    assert [item.kind for item in meta.media] == ["video"]
+    assert notes == {"video whose sound ends before its clip, shown alone"}

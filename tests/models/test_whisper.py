@@ -46,7 +46,7 @@ def test_the_loss_is_that_on_its_own_processors_batch(real, tmp_path):
         | {"id": code, "text": text}
         for code, (text, _) in said.items()
     }
-    records["de"] |= {"source_lang": "de", "target_lang": "en"}
+    records["de"] |= {"lang": "en", "source_lang": "de", "target_lang": "en"}
     dataset = dataset_of(list(records.values()), tmp_path, language="English")
     batch, order = (
         quiet_collator(dataset)(dataset[0]),

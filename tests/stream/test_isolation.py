@@ -187,3 +187,19 @@ def test_the_trainer_and_batch_loss_give_the_mean_of_the_models_own_losses(name,
     assert batch_loss(sweep.oracle.logits(inputs), batch).item() == pytest.approx(
         sum(losses) / len(losses), rel=1e-4
     )
+
+
+def test_longrope_is_packed_only_while_no_neighbour_can_change_its_frequencies(tmp_path):
+    tiny.build("llama", path := tmp_path / "model")
+    config = json.loads((path / "config.json").read_text())
+    factors = {"short_factor": [1.0], "long_factor": [8.0]}
+    rope = {name: factor * (config["head_dim"] // 2) for name, factor in factors.items()}
+    rope |= {"rope_type": "longrope", "original_max_position_embeddings": 64, "factor": 2.0}
+    config["rope_parameters"] |= rope
+    (path / "config.json").write_text(json.dumps(config))
+    folder = encoded(tmp_path, [chat("q", "a"), chat("r", "b")], str(path))
+    for length in (64, 65):
+        pack(folder, tmp_path / str(length), seq_len=length)
+    assert Collator(PackedDataset(tmp_path / "64")).packed
+    with pytest.warns(UserWarning, match="--seq-len of at most 64"):
+        assert not Collator(PackedDataset(tmp_path / "65")).packed

@@ -22,7 +22,7 @@ from mmprep.models.settings import ModelSettings
 from mmprep.sample import Media
 from mmprep.settings import suggest
 
-_LANGUAGE_FIELDS = ("language", "lang", "source_lang", "locale")
+_LANGUAGE_FIELDS = ("source_lang", "language", "lang", "locale")
 _TASKS = {"asr": "transcribe", "ast": "translate", "s2t_translation": "translate"}
 """As NeMo's manifests name them."""
 _NEEDED = [
