@@ -163,3 +163,19 @@ def test_composed_models_changed_checkpoints_and_unlike_sources_are_refused(text
     assert "'S'" in (out / "chat_template.jinja").read_text()
     assert json.loads((out / "config.json").read_text()) == {}
     assert not (out / "chat_template.json").exists()
+
+
+def test_a_system_prompt_is_a_string_where_the_template_would_print_its_parts(standin, tmp_path):
+    (template := tmp_path / "own.jinja").write_text(
+        "{% for m in messages %}<|im_start|>{{ m.role }}\n"
+        "{% if m.role == 'system' or m.content is string %}{{ m.content }}{% else %}"
+        "{% for p in m.content %}{{ p.text or '<|vision_start|><|image_pad|><|vision_end|>' }}"
+        "{% endfor %}{% endif %}<|im_end|>\n{% endfor %}"
+        "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+    )
+    settings = {"template": str(template), "system": "Brief."}
+    folder = encoded(tmp_path, [chat("q", "a")], standin("qwen2_5_vl").quick, **settings)
+    assert export_processor(folder, tmp_path / "out") == []
+    processor = tf.AutoProcessor.from_pretrained(tmp_path / "out")
+    rendered = processor.apply_chat_template(chat("q", "a")["messages"])
+    assert rendered.startswith("<|im_start|>system\nBrief.<|im_end|>")
