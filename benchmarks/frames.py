@@ -22,11 +22,11 @@ def frames(bench: Bench) -> None:
     from tests.support.decoding import decode
 
     torch.set_num_threads(1)
-    readers = _readers()
     for title, (make, budgets) in VIDEOS.items():
         rule = FrameRule.of("qwen", group=2, **budgets)
         choose = partial(rule.choose, draw=random.Random())
         paths, seconds = make(bench.corpora, lambda count: bench.count(count // 10)), Counter()
+        readers = _readers(str(paths[0]))
         for path in paths:
             path.read_bytes()
             start = time.perf_counter()
@@ -41,10 +41,12 @@ def frames(bench: Bench) -> None:
             row(f"Frames: {title}", len(paths), name, seconds[name], seconds["mmprep"])
 
 
-def _readers() -> dict:
+def _readers(example: str) -> dict:
     readers = {}
     try:
         from torchcodec.decoders import VideoDecoder
+
+        VideoDecoder(example)  # It looks for FFmpeg only now.
     except (ImportError, OSError, RuntimeError):
         print("torchcodec is left out: it is not installed, or finds no FFmpeg libraries")
     else:
