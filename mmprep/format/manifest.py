@@ -1,7 +1,7 @@
 """`manifest.json`: written last, so its presence means that a folder is finished."""
 
 import hashlib
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, TypeVar
 
 import msgspec
@@ -13,6 +13,8 @@ from mmprep.format.model import BATCHING, LAYOUT, TOKEN_ARRAYS, ModelInfo
 
 FORMAT = 1
 MANIFEST = "manifest.json"
+REMAKE = "restore it, or delete it and run the command that made it again with --overwrite"
+"""The fix for a damaged file. Unless it is deleted, a recipe takes its folder for current."""
 _ASKED_SINGLY = 4
 PAGES, CHANNELS = "image-pages", "audio-channels"
 """Samples choose a page or a channel, or list channels. An older release would show others."""
@@ -208,6 +210,38 @@ def read_manifest(folder: str, kind: type[M]) -> M:
             f"give the output of `mmprep {kind.stage()}`"
         )
     return manifest
+
+
+def require_unchanged(folder: str, expected: str) -> None:
+    """Call it after reading from a folder whose manifest had this digest.
+
+    A stage removes the manifest before it touches a part, so that one file answers for them all.
+    """
+    if _digest_at(folder, storage.version_of(storage.join(folder, MANIFEST))) != expected:
+        raise RunError(
+            f"{folder} was replaced while it was being read; let the command that writes it "
+            "finish, then start again"
+        )
+
+
+@lru_cache(1024)
+def _digest_at(folder: str, version: str) -> str | None:
+    try:
+        return read_any_manifest(folder).digest()
+    except (SettingsError, FileNotFoundError):
+        return None
+
+
+def read_listed(folder: str, file: File) -> bytes:
+    """All of a file, checked against the manifest's entry for it."""
+    path = storage.join(folder, file.name)
+    try:
+        data = storage.read(path)
+    except FileNotFoundError:
+        raise RunError(f"{path} is gone; {REMAKE}") from None
+    if storage.crc32(data) != file.crc32:
+        raise RunError(f"{path} is damaged or was replaced: it fails its checksum; {REMAKE}")
+    return data
 
 
 def is_whole(folder: str, file: File) -> bool:

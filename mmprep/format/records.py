@@ -37,6 +37,10 @@ def dump_meta(meta: Meta) -> bytes:
     return _CHECK % storage.crc32(rest) + rest
 
 
+def _checksum_in(meta: bytes | memoryview) -> int:
+    return int(bytes(meta[_CHECK_SIZE - 10 : _CHECK_SIZE - 2]), 16)
+
+
 def load_meta(data: bytes | memoryview) -> Meta | None:
     """None if it is damaged."""
     if data[:_CHECK_SIZE] != _CHECK % storage.crc32(data[_CHECK_SIZE:]):
@@ -133,12 +137,13 @@ def write_members(
         out.write(bytes(-out.size % BLOCK))
 
 
-def write_head(out: storage.Writer, key: str, meta: Meta, tokens: Iterable[ArrayMember]) -> None:
-    """All of a record but its media, which `write_members` appends."""
+def write_head(out: storage.Writer, key: str, meta: Meta, tokens: Iterable[ArrayMember]) -> int:
+    """All of a record but its media, which `write_members` appends. Returns its `checksum`."""
     data = dump_meta(meta)
     _write_header(out, f"{key}.{META}", len(data))
     out.write(data + bytes(-len(data) % BLOCK))
     write_members(out, key, tokens)
+    return _checksum_in(data)
 
 
 def end_tar(out: storage.Writer) -> None:
@@ -162,6 +167,9 @@ class Record:
     """By member file, from the record's first byte."""
     tokens: dict[str, NDArray[np.int32]] = field(default_factory=dict)
     """Its token arrays, if `read` gave it."""
+    key: str = ""
+    checksum: int = 0
+    """That of `meta.json`, which holds those of all the other members."""
 
     @classmethod
     def read(cls, path: str, offset: int, size: int | None = None) -> Self:
@@ -186,7 +194,8 @@ class Record:
             if position < len(data) and storage.crc32(held) != member.crc32:
                 raise _damaged(path, member.file)
             position = start + _padded(member.size)
-        return cls(path, offset, meta, offsets)
+        key = bytes(data[:100]).partition(b".")[0].decode()
+        return cls(path, offset, meta, offsets, key=key, checksum=_checksum_in(data[BLOCK:]))
 
     def values(self, member: Member) -> slice:
         """The bytes of a member's array, without its `.npy` header."""

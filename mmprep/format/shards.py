@@ -7,10 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mmprep import storage
-from mmprep.errors import RunError
-from mmprep.format.manifest import File
+from mmprep.format.manifest import File, read_listed
 
 _OFFSET = np.dtype("<u8")
+_CHECKSUM = np.dtype("<u4")
 USE = np.dtype([("pack", "<u4"), ("source", "<u2"), ("repeat", "<u2")])
 """Of each document of a shard: its pack there, its input, and 1 in all copies but one."""
 VALIDATION = "validation/"
@@ -36,7 +36,7 @@ def dump_offsets(offsets: Sequence[int]) -> bytes:
 
 def read_offsets(folder: str, index: File) -> list[int]:
     """All of a shard's offsets, checked against the manifest's entry for them."""
-    offsets: list[int] = np.frombuffer(_checked(folder, index), _OFFSET).tolist()
+    offsets: list[int] = np.frombuffer(read_listed(folder, index), _OFFSET).tolist()
     return offsets
 
 
@@ -46,15 +46,22 @@ def uses_name(shard: str) -> str:
 
 
 def read_uses(folder: str, index: File) -> NDArray[np.void]:
-    return np.frombuffer(_checked(folder, index), USE)
+    return np.frombuffer(read_listed(folder, index), USE)
 
 
-def _checked(folder: str, index: File) -> bytes:
-    path = storage.join(folder, index.name)
-    data = storage.read(path)
-    if storage.crc32(data) != index.crc32:
-        raise RunError(f"{path} is damaged; restore it or make it again")
-    return data
+def checksums_name(shard: str) -> str:
+    """Shards of the first release lack this file."""
+    return f"{shard}.crc"
+
+
+def dump_checksums(checksums: Sequence[int]) -> bytes:
+    """Each pack's `Record.checksum`. They tie the packs to the manifest, which lists this file."""
+    return np.array(checksums, _CHECKSUM).tobytes()
+
+
+def read_checksums(folder: str, index: File) -> list[int]:
+    checksums: list[int] = np.frombuffer(read_listed(folder, index), _CHECKSUM).tolist()
+    return checksums
 
 
 def pack_range(shard_path: str, number: int) -> tuple[int, int]:

@@ -14,6 +14,8 @@ from mmprep.format.records import end_tar
 from mmprep.format.shards import (
     USE,
     VALIDATION,
+    checksums_name,
+    dump_checksums,
     dump_offsets,
     offsets_name,
     pack_key,
@@ -30,7 +32,7 @@ from mmprep.pack.select import Subset, read_lists, select
 from mmprep.pack.settings import PackSettings
 from mmprep.pack.writer import write_pack
 
-_SHARD_FILES = ("shard-*.tar", "shard-*.tar.idx", "shard-*.tar.uses")
+_SHARD_FILES = ("shard-*.tar", "shard-*.tar.idx", "shard-*.tar.crc", "shard-*.tar.uses")
 
 
 class PackStage(Stage[ShardPlan, PackManifest]):
@@ -107,19 +109,21 @@ class PackStage(Stage[ShardPlan, PackManifest]):
             whole = StoredDocument.read(self.tars[tar], offset, size)
             return whole.cut(part.cuts[cut], self.model) if cut else whole
 
-        offsets = [0]
+        offsets, checksums = [0], list[int]()
         with out.open(part.name) as tar:
             for number, (start, stop) in enumerate(pairwise(part.bounds), part.first_pack):
                 places = part.places[part.documents[start:stop]].tolist()
                 for part_number, offset, size, _ in places:
                     storage.expect(self.tars[part_number], offset, size)
                 documents = list(storage.each(read, places, self.tars[places[0][0]]))
-                write_pack(tar, pack_key(number), documents, self.settings, self.model)
+                key = pack_key(number)
+                checksums.append(write_pack(tar, key, documents, self.settings, self.model))
                 offsets.append(tar.size)
                 out.advance()
             end_tar(tar)
         out.list_part(part.name, tar, part.count)
         out.write_index(offsets_name(part.name), dump_offsets(offsets))
+        out.write_index(checksums_name(part.name), dump_checksums(checksums))
         if len(self.mixture) > 1 or part.repeats is not None:
             out.write_index(uses_name(part.name), self._uses(part))
 

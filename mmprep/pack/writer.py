@@ -29,7 +29,8 @@ def write_pack(
     samples: Sequence[StoredDocument],
     settings: PackSettings,
     model: ModelInfo,
-) -> None:
+) -> int:
+    """Returns the pack's checksum."""
     if model.has_conflicts and (conflict := model.conflict([sample.media for sample in samples])):
         raise RunError(
             f"{model.name} cannot take {conflict} in one batch; add --layout rows, or pack "
@@ -39,8 +40,9 @@ def write_pack(
     media, copies = _media(samples)
     documents = [document for sample in samples for document in sample.meta.documents]
     meta = Meta(documents, media, {name: fresh.member for name, fresh in tokens.items()})
-    write_head(out, key, meta, tokens.values())
+    checksum = write_head(out, key, meta, tokens.values())
     write_members(out, key, fetched_together(copies))
+    return checksum
 
 
 def _token_arrays(

@@ -63,7 +63,7 @@ class PackedDataset(Dataset[Pack]):
         if self.read_ahead < 0 or not cache_gb > 0:
             raise SettingsError("read_ahead must be at least 0, and cache_gb above 0")
         local = None if cache is None else PackCache(os.path.abspath(cache), int(cache_gb * 1e9))
-        self._fetcher = PackFetcher(self.folder, self._shards, self.manifest.indexes, media, local)
+        self._fetcher = PackFetcher(self.folder, self.manifest, self._shards, media, local)
         self._select(source, once, seed)
 
     def _select(self, source: str | None, once: bool, seed: int) -> None:

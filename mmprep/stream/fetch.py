@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -14,9 +15,15 @@ import torch
 from mmprep import storage
 from mmprep.errors import RunError
 from mmprep.format.compact import ORIGINAL
-from mmprep.format.manifest import File
+from mmprep.format.manifest import REMAKE, File, PackManifest, require_unchanged
 from mmprep.format.records import Record
-from mmprep.format.shards import offsets_name, read_offsets
+from mmprep.format.shards import (
+    checksums_name,
+    offsets_name,
+    pack_key,
+    read_checksums,
+    read_offsets,
+)
 from mmprep.stream.order import WINDOW, PackAddress
 from mmprep.stream.pack import Pack
 
@@ -82,13 +89,17 @@ class PackFetcher:
     def __init__(
         self,
         folder: str,
+        manifest: PackManifest,
         shards: Sequence[File],
-        indexes: Sequence[File],
         media: bool,
         cache: PackCache | None,
     ) -> None:
         self._folder, self._shards, self._media, self._cache = folder, shards, media, cache
-        self._indexes = {file.name: file for file in indexes}
+        self._indexes = {file.name: file for file in manifest.indexes}
+        self._digest = manifest.digest()
+        every = manifest.parts + manifest.validation_shards()
+        firsts = accumulate((shard.count or 0 for shard in every), initial=0)
+        self._first_packs = {shard.name: first for shard, first in zip(every, firsts, strict=False)}
         self._process = 0
 
     def __getstate__(self) -> dict[str, Any]:
@@ -99,7 +110,7 @@ class PackFetcher:
         self._process, self._lock = os.getpid(), threading.Lock()
         self._threads = ThreadPoolExecutor(8)
         self._ahead: dict[PackAddress, Future[Pack]] = {}
-        self._offsets: dict[int, list[int]] = {}
+        self._contents: dict[int, tuple[list[int], list[int]]] = {}
 
     def get(self, places: Sequence[PackAddress], later: Sequence[PackAddress]) -> list[Pack]:
         """The packs at `places`. Those that will be wanted `later` are fetched meanwhile."""
@@ -121,31 +132,59 @@ class PackFetcher:
         return storage.join(self._folder, self._shards[place[0]].name)
 
     def _read(self, place: PackAddress) -> Pack:
-        path, (shard, number) = self._path(place), place
         try:
-            first, end = self._shard_offsets(shard)[number : number + 2]
-            if not (self._cache and self._media):
-                return Pack.read(path, first, end - first, self._media)
-            file = self._shards[shard]
-            key = f"{file.crc32:08x}-{file.size:x}-{first:x}"
-            buffer = torch.empty(end - first, dtype=torch.uint8)
-            with suppress(RunError):  # A copy that is damaged is fetched again.
-                if self._cache.read_into(key, buffer.numpy().data):
-                    return Pack(buffer, Record.parse(buffer.numpy().data, path, first))
-            pack = Pack.read(path, first, end - first)
-            self._cache.write(key, pack.buffer.numpy().data)
-            return pack
-        except OSError as error:
-            raise RunError(f"{path} cannot be read ({error}); restore it, then resume") from None
+            return self._fetch(place)
+        except (RunError, OSError) as error:
+            require_unchanged(self._folder, self._digest)  # If so, the shard is not to blame.
+            if isinstance(error, RunError):
+                raise
+            raise RunError(
+                f"{self._path(place)} cannot be read ({error}); restore it, then resume"
+            ) from None
 
-    def _shard_offsets(self, shard: int) -> list[int]:
+    def _fetch(self, place: PackAddress) -> Pack:
+        path, (shard, number) = self._path(place), place
+        file, (offsets, checksums) = self._shards[shard], self._contents_of(shard)
+        first, end = offsets[number : number + 2]
+        key = pack_key(self._first_packs[file.name] + number)
+
+        def checked(pack: Pack) -> Pack:
+            if pack.record.key != key or (checksums and pack.record.checksum != checksums[number]):
+                raise RunError(
+                    f"{path} was replaced: its pack {key} is not the one that the manifest "
+                    f"lists; {REMAKE}"
+                )
+            return pack
+
+        cache, name = (
+            self._cache if self._media else None,
+            f"{file.crc32:08x}-{file.size:x}-{first:x}",
+        )
+        if cache:
+            buffer = torch.empty(end - first, dtype=torch.uint8)
+            with suppress(RunError):  # A copy that is damaged or another pack's is fetched again.
+                if cache.read_into(name, buffer.numpy().data):
+                    return checked(Pack(buffer, Record.parse(buffer.numpy().data, path, first)))
+        pack = checked(Pack.read(path, first, end - first, self._media))
+        if not checksums:
+            require_unchanged(self._folder, self._digest)
+        if cache:
+            cache.write(name, pack.buffer.numpy().data)
+        return pack
+
+    def _contents_of(self, shard: int) -> tuple[list[int], list[int]]:
+        """The offsets of its packs, and their checksums if it has any."""
         with self._lock:
-            if shard not in self._offsets:
-                if len(self._offsets) >= 2 * WINDOW:
-                    del self._offsets[next(iter(self._offsets))]
-                index = self._indexes[offsets_name(self._shards[shard].name)]
-                self._offsets[shard] = read_offsets(self._folder, index)
-            return self._offsets[shard]
+            if shard not in self._contents:
+                if len(self._contents) >= 2 * WINDOW:
+                    del self._contents[next(iter(self._contents))]
+                name = self._shards[shard].name
+                listed = self._indexes.get(checksums_name(name))
+                self._contents[shard] = (
+                    read_offsets(self._folder, self._indexes[offsets_name(name)]),
+                    read_checksums(self._folder, listed) if listed else [],
+                )
+            return self._contents[shard]
 
     def _finished(self, pack: Pack) -> Pack:
         if not (self._media and any(i.encoding == ORIGINAL for i in pack.record.meta.media)):
