@@ -1,14 +1,23 @@
 """Files that are swapped, rebuilt or damaged between two stages, or under a reader."""
 
 import shutil
+import tarfile
 
 import pytest
 
 from mmprep import PackedDataset
+from mmprep.encode.settings import EncodeSettings
+from mmprep.encode.stage import EncodeStage, load_encoder
 from mmprep.errors import RunError
+from mmprep.format.manifest import read_any_manifest
+from mmprep.inspect.jsonl import records
+from mmprep.jobs.options import RunOptions
+from mmprep.jobs.run import run_stage
+from mmprep.pack import writer
+from mmprep.pack.stage import PackStage
 from tests.support.drawn import page, write_encoded
-from tests.support.pipeline import pack
-from tests.support.tampering import manifest_of
+from tests.support.pipeline import chat, contents, ingest, pack, write_jsonl
+from tests.support.tampering import flip, manifest_of
 
 ROWS = {"seq_len": 16, "layout": "rows", "shard_mb": 0.03, "engine": "in-process"}
 """Packs and shards of one size, so that no offset gives a swap away."""
@@ -70,3 +79,104 @@ def test_another_pack_in_the_cache_is_fetched_again(pages, tmp_path):
     expected = ids(dataset := PackedDataset(tmp_path / "out", cache=tmp_path / "cache"))
     shutil.copy(*sorted((tmp_path / "cache").glob("*.pack"))[:2])
     assert ids(dataset) == expected
+
+
+@pytest.fixture(scope="module")
+def model(standin):
+    """Settings of `encode`, and the encoder that they load."""
+    settings = EncodeSettings(model=standin("qwen2_5_vl").path)
+    return settings, load_encoder(settings)
+
+
+def encode(samples, output, model, **options):
+    options = RunOptions(engine="in-process", **options)
+    return run_stage(EncodeStage(str(samples), *model), str(output), options, keep_current=True)
+
+
+def questions(folder, word, **options):
+    """Two files of two records, and so two tables and two encoded parts."""
+    records = [[chat(f"{word} {n}{i}?", "Yes.") for i in range(2)] for n in "ab"]
+    files = [write_jsonl(folder / f"{n}.jsonl", some) for n, some in enumerate(records)]
+    ingest(files, folder / "samples", **options)
+    return folder / "samples"
+
+
+def before_last_part(monkeypatch, stage, action):
+    original, calls = stage.run, []
+
+    def run(self, part, out):
+        calls.append(part)
+        if len(calls) == 2:
+            action()
+        original(self, part, out)
+
+    monkeypatch.setattr(stage, "run", run)
+
+
+def test_encode_stops_if_its_samples_are_replaced_and_keeps_no_mixed_part(
+    model, tmp_path, monkeypatch
+):
+    encode(samples := questions(tmp_path, "old"), tmp_path / "whole", model)
+    before_last_part(monkeypatch, EncodeStage, lambda: questions(tmp_path, "new", overwrite=True))
+    with pytest.raises(RunError, match="samples was replaced while it was being read"):
+        encode(samples, tmp_path / "out", model)
+    encode(questions(tmp_path, "old", overwrite=True), tmp_path / "out", model)
+    assert contents(tmp_path / "out") == contents(tmp_path / "whole")
+
+
+def test_pack_stops_if_an_input_is_replaced(pages, tmp_path, monkeypatch):
+    before_last_part(monkeypatch, PackStage, lambda: write_encoded(pages, [page(10)] * 8))
+    with pytest.raises(RunError, match="pages was replaced while it was being read"):
+        pack(pages, tmp_path / "out", **ROWS)
+
+
+def test_a_table_or_a_part_copied_over_another_is_refused(model, tmp_path):
+    encode(samples := questions(tmp_path, "old"), encoded := tmp_path / "encoded", model)
+    shutil.copy(encoded / "part-000001.tar", encoded / "part-000000.tar")
+    with pytest.raises(RunError, match=r"part-000000\.tar was replaced"):
+        pack(encoded, tmp_path / "shards", seq_len=256)
+    shutil.copy(samples / "samples-000001.parquet", samples / "samples-000000.parquet")
+    with manifest_of(samples) as manifest:  # As if their sizes were equal.
+        manifest["parts"][0]["size"] = manifest["parts"][1]["size"]
+    with pytest.raises(RunError, match=r"samples-000000\.parquet is damaged or was replaced"):
+        encode(samples, tmp_path / "out", model)
+
+
+@pytest.mark.parametrize("fetched", [False, True])
+def test_a_changed_pixel_stops_pack_and_names_the_encoded_part(fetched, tmp_path, monkeypatch):
+    encoded = write_encoded(tmp_path / "encoded", [page(("photo", 3), 2)])
+    with tarfile.open(part := encoded / "part-000000.tar") as tar:
+        pixels = tar.getmembers()[-1]
+    flip(part, pixels.offset_data + pixels.size - 1)
+    if fetched:  # As from object storage.
+        monkeypatch.setattr(writer, "fetched_together", lambda some: [m.fetched() for m in some])
+    with pytest.raises(RunError, match=r"encoded/part-000000\.tar is damaged: a media tensor"):
+        pack(encoded, tmp_path / "out", **ROWS)
+
+
+@pytest.mark.parametrize("stage", ["samples", "encoded", "shards"])
+@pytest.mark.parametrize("damage", ["more", "fewer", "no part", "column"])
+def test_a_damaged_count_or_column_is_named(stage, damage, model, tmp_path):
+    encode(questions(tmp_path, "old"), tmp_path / "encoded", model)
+    pack(tmp_path / "encoded", tmp_path / "shards", seq_len=64, layout="rows", shard_mb=0.02)
+    folder = tmp_path / stage
+    with manifest_of(folder) as manifest:
+        manifest["parts"][0]["count"] += {"more": 1, "fewer": -1}.get(damage, 0)
+        if damage == "no part":
+            del manifest["parts"][0]
+        if damage == "column" and stage == "shards":
+            del manifest["indexes"][0]
+    for table in folder.glob("*.parquet") if damage == "column" else ():
+        data = table.read_bytes().replace(b"images", b"imagez").replace(b"record", b"recorz")
+        table.write_bytes(data.replace(b"offset", b"offsez"))
+    next_stage = {
+        "samples": lambda: encode(folder, tmp_path / "out", model),
+        "encoded": lambda: pack(folder, tmp_path / "out", seq_len=64),
+        "shards": lambda: ids(PackedDataset(folder)),
+    }
+    for read in (
+        next_stage[stage],
+        lambda: list(records(str(folder), read_any_manifest(str(folder)))),
+    ):
+        with pytest.raises(RunError, match=rf"{stage}/\S+ (is damaged|has 2 rows, but)"):
+            read()

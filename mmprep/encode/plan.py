@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from mmprep import storage
-from mmprep.format.manifest import IngestManifest
+from mmprep.format.manifest import File, IngestManifest
 from mmprep.format.samples import read_media_work
 from mmprep.jobs.stage import Growth, StagePlan
 from mmprep.jobs.tally import Tally, spread_rows
@@ -32,6 +32,8 @@ class EncodePart:
     number: int
     path: str
     rows: Sequence[int]
+    table: File | None = None
+    """The manifest's entry for `path`. A trial has none, as it reads a few rows of many tables."""
 
     @property
     def count(self) -> int:
@@ -44,13 +46,14 @@ def plan_encoding(
     """Of the first `limit` samples. `remedy` says how to get a smaller output."""
     counts, total = dict[str, int](), sum(part.count or 0 for part in manifest.parts)
     left = chosen = min(total, limit or total)
-    for part in manifest.parts:
+    tables = {storage.join(folder, part.name): part for part in manifest.parts}
+    for path, part in tables.items():
         if count := min(left, part.count or 0):
-            counts[storage.join(folder, part.name)] = count
+            counts[path] = count
             left -= count
 
     def weigh(path: str) -> tuple[Any, int]:
-        media, video_bytes = read_media_work(path)
+        media, video_bytes = read_media_work(path, tables[path].count)
         cost = _costs(media, video_bytes)[: counts[path]]
         return cost, counts[path] + sum(
             _LARGE[kind] * int(items[: counts[path]].sum()) for kind, items in media.items()
@@ -58,7 +61,7 @@ def plan_encoding(
 
     weighed = list(storage.each(weigh, counts, folder))
     return StagePlan(
-        _parts(dict(zip(counts, (cost for cost, _ in weighed), strict=True))),
+        _parts(dict(zip(counts, (cost for cost, _ in weighed), strict=True)), tables),
         "samples",
         partial(_sample_parts, counts, seed),
         Tally(unselected=total - chosen),
@@ -75,7 +78,7 @@ def _costs(media: Mapping[str, Any], video_bytes: Any) -> Any:
     return 1 + sum(costs.values())
 
 
-def _parts(costs: Mapping[str, Any]) -> list[EncodePart]:
+def _parts(costs: Mapping[str, Any], tables: Mapping[str, File]) -> list[EncodePart]:
     # Capped, so that a few long videos do not make the other samples' parts larger.
     total = sum(int(np.minimum(cost, _MOST_WORK).sum()) for cost in costs.values())
     work = min(max(total // _PARTS_WANTED, _LEAST_WORK), _MOST_WORK)
@@ -84,7 +87,7 @@ def _parts(costs: Mapping[str, Any]) -> list[EncodePart]:
         bucket = (np.cumsum(cost) - cost) // work
         starts = np.flatnonzero((np.diff(bucket, prepend=-1) > 0) | (cost >= work)).tolist()
         for start, stop in pairwise([*starts, len(bucket)]):
-            parts.append(EncodePart(len(parts), path, range(start, stop)))
+            parts.append(EncodePart(len(parts), path, range(start, stop), tables[path]))
     return parts
 
 

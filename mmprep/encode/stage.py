@@ -3,7 +3,7 @@
 import os
 from collections import deque
 from collections.abc import Iterable, Iterator
-from functools import cached_property
+from functools import cached_property, lru_cache
 from importlib.util import find_spec
 from itertools import islice
 from typing import TYPE_CHECKING, Any
@@ -16,13 +16,23 @@ from mmprep.encode.plan import EncodePart, plan_encoding
 from mmprep.encode.sample import encode_sample
 from mmprep.encode.settings import EncodeSettings
 from mmprep.errors import BadSample, SettingsError
-from mmprep.format.encoded import EncodedDocument, IndexRow, dump_index, index_name
+from mmprep.format.encoded import (
+    EncodedDocument,
+    IndexRow,
+    dump_index,
+    index_name,
+    part_name,
+    record_key,
+)
 from mmprep.format.manifest import (
     EncodeManifest,
+    File,
     IngestManifest,
     Manifest,
     digest,
+    read_listed,
     read_manifest,
+    reading,
     require_whole,
 )
 from mmprep.format.records import end_tar
@@ -71,6 +81,7 @@ class EncodeStage(Stage[EncodePart, EncodeManifest]):
         self.samples = read_manifest(samples, IngestManifest)
         self.folder = storage.absolute(samples)
         require_whole(self.folder, self.samples)
+        self._digest = self.samples.digest()
         self._locations = (storage.join(self.folder, ""), *self.samples.locations)
         settings.refuse(settings.inapplicable())
         self.settings = settings.resolved(os.getcwd())
@@ -103,7 +114,7 @@ class EncodeStage(Stage[EncodePart, EncodeManifest]):
     def inputs(self) -> dict[str, Any]:
         checkpoint = as_saved(self.encoder.info)
         del checkpoint["settings"]  # They are compared by themselves.
-        return {"samples": self.samples.digest(), "checkpoint": digest(checkpoint)}
+        return {"samples": self._digest, "checkpoint": digest(checkpoint)}
 
     def relabelled(self, old: Manifest) -> EncodeManifest | None:
         """If only budgets differ, and they are for media that the samples do not have."""
@@ -135,11 +146,17 @@ class EncodeStage(Stage[EncodePart, EncodeManifest]):
         return kinds | {"video"} if "image" in kinds and self.settings.image_as_video else kinds
 
     def run(self, part: EncodePart, out: PartOutput) -> None:
-        name, index = f"part-{part.number:06d}.tar", list[IndexRow]()
+        with reading({self.folder: self._digest}):
+            table = part.table
+            data = table and _table(self.folder, table.name, table.size, table.crc32)
+            self._write(part, read_samples(part.path, part.rows, data), out)
+
+    def _write(self, part: EncodePart, samples: Iterable[Sample], out: PartOutput) -> None:
+        name, index = part_name(part.number), list[IndexRow]()
         with out.open(name) as tar:
-            for sample in _read_ahead(read_samples(part.path, part.rows)):
+            for sample in _read_ahead(samples):
                 for document in out.attempt(sample, self._encode) or ():
-                    index.append(document.write(tar, f"{part.number:06d}-{len(index):06d}"))
+                    index.append(document.write(tar, record_key(part.number, len(index))))
                     measure(out.receipt.tally.lengths, document)
             end_tar(tar)
         if index:
@@ -164,6 +181,12 @@ class EncodeStage(Stage[EncodePart, EncodeManifest]):
     def finish(self, plan: StagePlan[EncodePart], **common: Any) -> EncodeManifest:
         info = self.encoder.info
         return EncodeManifest(**common, requires=info.requires(), model=info)
+
+
+@lru_cache(1)
+def _table(folder: str, name: str, size: int, crc32: int) -> bytes:
+    """Kept, since a worker's next part mostly comes from the same table."""
+    return read_listed(folder, File(name, size, crc32))
 
 
 def _read_ahead(samples: Iterable[Sample]) -> Iterator[Sample]:

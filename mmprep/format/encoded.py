@@ -11,9 +11,17 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from mmprep import storage
-from mmprep.format.manifest import File, digest
+from mmprep.errors import RunError
+from mmprep.format.manifest import REMAKE, File, digest, read_listed
 from mmprep.format.meta import IGNORE, Document, MediaItem, Meta, TurnSpans, vision_patches
-from mmprep.format.records import ArrayMember, media_file, token_members, write_head, write_members
+from mmprep.format.records import (
+    ArrayMember,
+    Record,
+    media_file,
+    token_members,
+    write_head,
+    write_members,
+)
 from mmprep.format.tables import dump_table, read_table
 from mmprep.sample import Origin, Sample
 
@@ -129,8 +137,23 @@ def is_nameless(source: str) -> bool:
     return bool(re.fullmatch(r"<records>|-|/dev/stdin|/(dev|proc/\w+)/fd/\d+", source))
 
 
-def index_name(part_name: str) -> str:
-    return part_name.removesuffix(".tar") + ".parquet"
+def part_name(number: int) -> str:
+    return f"part-{number:06d}.tar"
+
+
+def record_key(part: int, row: int) -> str:
+    return f"{part:06d}-{row:06d}"
+
+
+def require_own(record: Record) -> None:
+    """Refuses a record whose key shows that another part was copied over its own."""
+    part, dash, _ = record.key.partition("-")
+    if dash and not record.path.endswith(f"part-{part}.tar"):
+        raise RunError(f"{record.path} was replaced: it holds the key {record.key}; {REMAKE}")
+
+
+def index_name(part: str) -> str:
+    return part.removesuffix(".tar") + ".parquet"
 
 
 def dump_index(rows: Sequence[IndexRow]) -> memoryview:
@@ -138,5 +161,7 @@ def dump_index(rows: Sequence[IndexRow]) -> memoryview:
     return dump_table(pa.table(columns, _SCHEMA))
 
 
-def read_index(folder: str, part: File, columns: list[str]) -> pa.Table:
-    return read_table(storage.join(folder, index_name(part.name)), columns)
+def read_index(folder: str, part: File, columns: list[str], listed: File | None = None) -> pa.Table:
+    """Given the manifest's entry for the index, all its bytes are checked."""
+    path = storage.join(folder, index_name(part.name))
+    return read_table(path, columns, part.count, read_listed(folder, listed) if listed else None)

@@ -1,6 +1,8 @@
 """`manifest.json`: written last, so its presence means that a folder is finished."""
 
 import hashlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import lru_cache, partial
 from typing import Any, TypeVar
 
@@ -73,14 +75,33 @@ class Manifest(Struct, kw_only=True, tag_field="stage"):
         """Identifies the content, wherever the folder lies."""
         return digest([self.inputs, self.parts])
 
+    def contradiction(self) -> str | None:
+        """It has no checksum of its own, but says twice what readers depend on."""
+        if any(part.count is None or part.count < 1 for part in self.parts):
+            return "a part has no count"
+        return None
+
+    def _listed(self) -> int:
+        return sum(part.count or 0 for part in self.parts)
+
 
 class IngestManifest(Manifest, kw_only=True, tag="ingest"):
     locations: list[str] = []
     """How the URLs of media begin that the user has allowed to be read."""
 
+    def contradiction(self) -> str | None:
+        if self._listed() != self.counts.kept:
+            return f"its parts count {self._listed():,} samples, not {self.counts.kept:,}"
+        return super().contradiction()
+
 
 class EncodeManifest(Manifest, kw_only=True, tag="encode"):
     model: ModelInfo
+
+    def contradiction(self) -> str | None:
+        if not self.counts.kept <= self._listed() <= 2 * self.counts.kept:  # A pair is two.
+            return f"its parts count {self._listed():,} documents for {self.counts.kept:,} samples"
+        return super().contradiction()
 
 
 class Source(Struct):
@@ -146,6 +167,16 @@ class PackManifest(Manifest, kw_only=True, tag="pack"):
     def validation_shards(self) -> list[File]:
         """They are kept out of `parts`, so that no reader trains on them by mistake."""
         return [file for file in self.indexes if file.count is not None]
+
+    def contradiction(self) -> str | None:
+        held, sizes = self.validation_shards(), {file.name: file.size for file in self.indexes}
+        for shard in self.parts + held:
+            if sizes.get(f"{shard.name}.idx") != 8 * ((shard.count or 0) + 1):
+                return f"it lists no index for the {shard.count} packs of {shard.name}"
+        packs = self.packs + (self.validation.packs if self.validation else 0)
+        if (listed := self._listed() + sum(shard.count or 0 for shard in held)) != packs:
+            return f"its shards count {listed:,} packs, not {packs:,}"
+        return super().contradiction()
 
 
 class _FormatHeader(Struct):
@@ -224,6 +255,22 @@ def require_unchanged(folder: str, expected: str) -> None:
         )
 
 
+@contextmanager
+def reading(digests: Mapping[str, str]) -> Iterator[None]:
+    """`require_unchanged` for each folder at the end, also to explain a failure."""
+
+    def check() -> None:
+        first = next(iter(digests))
+        list(storage.each(lambda entry: require_unchanged(*entry), digests.items(), first))
+
+    try:
+        yield
+    except (RunError, OSError):
+        check()
+        raise
+    check()
+
+
 @lru_cache(1024)
 def _digest_at(folder: str, version: str) -> str | None:
     try:
@@ -248,8 +295,17 @@ def is_whole(folder: str, file: File) -> bool:
     return storage.file_size(storage.join(folder, file.name)) == file.size
 
 
+def require_consistent(folder: str, manifest: Manifest) -> None:
+    if problem := manifest.contradiction():
+        raise RunError(
+            f"{storage.join(folder, MANIFEST)} is damaged: {problem}; restore it, or run the "
+            "command that made it again with --overwrite"
+        )
+
+
 def require_whole(folder: str, manifest: Manifest) -> None:
     """Check that every listed file is there at its size. Reads no content."""
+    require_consistent(folder, manifest)
     files = manifest.parts + manifest.indexes
     listed = storage.sizes_in(folder) if len(files) > _ASKED_SINGLY else {}
     files = [file for file in files if listed.get(file.name) != file.size]

@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 
 from mmprep import storage
 from mmprep.errors import RunError
+from mmprep.format.manifest import REMAKE
 from mmprep.format.meta import Member, Meta
 
 BLOCK = 512
@@ -98,11 +99,16 @@ class CopiedMember:
     offset: int
 
     def write(self, out: storage.Writer) -> None:
-        out.copy(self.path, self.offset, self.member.size, self.member.crc32)
+        self._require(out.copy(self.path, self.offset, self.member.size))
 
     def fetched(self) -> ArrayMember:
         data = storage.read_range(self.path, self.offset, self.member.size)
+        self._require(storage.crc32(data))
         return ArrayMember(self.member, b"", memoryview(data))
+
+    def _require(self, checksum: int) -> None:
+        if checksum != self.member.crc32:
+            raise _damaged(self.path, f"media tensor at byte {self.offset:,}")
 
 
 def fetched_together(members: Sequence[CopiedMember]) -> Iterable[ArrayMember | CopiedMember]:
@@ -233,4 +239,4 @@ def read_head_size(path: str, offset: int) -> int:
 
 
 def _damaged(path: str, file: str) -> RunError:
-    return RunError(f"{path} is damaged: a {file} fails its check; restore it or make it again")
+    return RunError(f"{path} is damaged: a {file} fails its check; {REMAKE}")

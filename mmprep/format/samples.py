@@ -12,8 +12,9 @@ import numpy as np
 import pyarrow as pa
 
 from mmprep import storage
-from mmprep.format.manifest import CHANNELS, PAGES
-from mmprep.format.tables import ROW_GROUP, dump_table, open_table
+from mmprep.errors import RunError
+from mmprep.format.manifest import CHANNELS, PAGES, REMAKE
+from mmprep.format.tables import ROW_GROUP, dump_table, open_table, require_shape
 from mmprep.sample import MEDIA_TYPES, Audio, Image, Sample, Turn, Video
 
 _PLAIN = {"id": pa.string(), "source": pa.string(), "record": pa.int64()}
@@ -101,22 +102,26 @@ def read_media_counts(path: str) -> dict[str, Any]:
     return read_media_work(path)[0]
 
 
-def read_media_work(path: str) -> tuple[dict[str, Any], Any]:
+def read_media_work(path: str, rows: int | None = None) -> tuple[dict[str, Any], Any]:
     """The counts, and each sample's bytes of video: 0 where unknown, as in older tables."""
     with open_table(path) as file:
         names = [*(f"{kind}s" for kind in MEDIA_TYPES), _VIDEO_BYTES]
         table = file.read([n for n in names if n in file.schema_arrow.names], use_threads=False)
+        require_shape(path, table, names[:-1], rows)
     counts = {kind: table[f"{kind}s"].to_numpy() for kind in MEDIA_TYPES}
     known = _VIDEO_BYTES in table.column_names
     return counts, table[_VIDEO_BYTES].to_numpy() if known else np.zeros(len(table), np.int64)
 
 
-def read_samples(path: str, rows: Sequence[int]) -> Iterator[Sample]:
-    """The samples at `rows`, which ascend."""
+def read_samples(path: str, rows: Sequence[int], data: bytes | None = None) -> Iterator[Sample]:
+    """The samples at `rows`, which ascend. `data` are the file's bytes, if they have been read."""
     folder = os.path.dirname(storage.absolute(path))
     for group, wanted in groupby(rows, lambda row: row // ROW_GROUP):
-        with open_table(path) as table:
+        with open_table(path, data) as table:
+            if rows[-1] >= table.metadata.num_rows:
+                raise RunError(f"{path} has fewer samples than the manifest lists; {REMAKE}")
             batch = table.read_row_group(group, [*_PLAIN, *_JSON], use_threads=False)
+            require_shape(path, batch, [*_PLAIN, *_JSON])
         offsets = [row % ROW_GROUP for row in wanted]
         records = batch.slice(offsets[0], offsets[-1] - offsets[0] + 1).to_pylist()
         for offset in offsets:

@@ -9,6 +9,7 @@ import pyarrow.parquet as pq
 
 from mmprep import storage
 from mmprep.errors import RunError
+from mmprep.format.manifest import REMAKE
 
 ROW_GROUP = 1024
 """Small, since an encode part reads only its own few rows."""
@@ -49,16 +50,32 @@ def dump_table(table: pa.Table, varied: Collection[str] = ()) -> memoryview:
 
 
 @contextmanager
-def open_table(path: str) -> Iterator[pq.ParquetFile]:
-    with storage.open_file(path) as file:
+def open_table(path: str, data: bytes | None = None) -> Iterator[pq.ParquetFile]:
+    """`data` are the file's bytes, if they have been read."""
+    with storage.open_file(path) if data is None else pa.BufferReader(data) as file:
         try:
             yield pq.ParquetFile(file, pre_buffer=False, page_checksum_verification=True)
-        except (pa.ArrowException, OSError) as error:
+        except (pa.ArrowException, OSError, UnicodeError) as error:
             raise RunError(
                 f"{path} is damaged ({str(error).strip()}); restore it or make it again"
             ) from None
 
 
-def read_table(path: str, columns: list[str]) -> pa.Table:
-    with open_table(path) as table:
-        return table.read(columns, use_threads=False)
+def read_table(
+    path: str, columns: list[str], rows: int | None = None, data: bytes | None = None
+) -> pa.Table:
+    """Of a table that a stage wrote. `rows` are as many as its manifest lists."""
+    with open_table(path, data) as file:
+        table = file.read(columns, use_threads=False)
+        require_shape(path, table, columns, rows)
+    return table
+
+
+def require_shape(path: str, table: pa.Table, columns: list[str], rows: int | None = None) -> None:
+    """Parquet has checksums for its values, but not for its columns' names or its counts."""
+    if lacking := set(columns) - set(table.column_names):
+        raise RunError(f"{path} is damaged: it has no column {min(lacking)!r}; {REMAKE}")
+    if rows not in (None, len(table)):
+        raise RunError(
+            f"{path} has {len(table):,} rows, but the manifest beside it lists {rows:,}; {REMAKE}"
+        )

@@ -4,7 +4,14 @@ from dataclasses import dataclass, field
 
 from mmprep import storage
 from mmprep.errors import SettingsError
-from mmprep.format.manifest import MANIFEST, Manifest, NotFinished, PackManifest, read_any_manifest
+from mmprep.format.manifest import (
+    MANIFEST,
+    Manifest,
+    NotFinished,
+    PackManifest,
+    read_any_manifest,
+    require_consistent,
+)
 
 _ASIDE = " (not in the shards)"
 
@@ -16,6 +23,10 @@ class StageOutput:
     """Of a recipe, these are its shards, which may be unfinished."""
     stages: dict[str, tuple[str, Manifest | None]] = field(default_factory=dict)
     """Of a recipe, each stage's folder and manifest, by its path within the output."""
+
+    def __post_init__(self) -> None:
+        if self.manifest:
+            require_consistent(self.folder, self.manifest)
 
     @property
     def rejected_earlier(self) -> int:

@@ -26,7 +26,7 @@ class FolderState:
     has_work: bool = False
     """Whether clearing the folder would lose a kept record."""
     lacks_files: bool = False
-    """Of those that the manifest lists."""
+    """Of those that the manifest lists, or else it lists them wrongly."""
     other_plan: bool = False
     """Whether its unfinished parts were divided otherwise than this run's."""
     failed: Counts | None = None
@@ -83,6 +83,7 @@ def read_state(
     old, manifest = folder.job(), folder.manifest()
     if manifest:
         lacks_files = not folder.holds(manifest.parts + manifest.indexes)
+        lacks_files |= bool(manifest.contradiction())
         relabelled = None if lacks_files or old == job else stage.relabelled(manifest)
         return FolderState(old, manifest, True, lacks_files, relabelled=relabelled)
     failed = None

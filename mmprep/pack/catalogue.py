@@ -7,7 +7,8 @@ import numpy as np
 import pyarrow as pa
 
 from mmprep import storage
-from mmprep.format.encoded import read_index
+from mmprep.format.encoded import index_name, read_index
+from mmprep.format.manifest import File
 from mmprep.format.records import BLOCK
 from mmprep.pack.binpack.best_fit import Ints
 from mmprep.pack.budgets import Measure, aligned, pack_budgets
@@ -28,6 +29,7 @@ class Catalogue:
     def __init__(self, inputs: Sequence[Input], settings: PackSettings) -> None:
         self.parts = [(source.folder, part) for source in inputs for part in source.manifest.parts]
         self.tars = [storage.join(folder, part.name) for folder, part in self.parts]
+        self._listed = {(s.folder, file.name): file for s in inputs for file in s.manifest.indexes}
         self.part_starts = np.cumsum([0, *(part.count or 0 for _, part in self.parts)])
         self.first_parts = np.cumsum([0, *(len(source.manifest.parts) for source in inputs)])
         self.model = inputs[0].manifest.model
@@ -54,7 +56,12 @@ class Catalogue:
         """Each input's first sample, then the number of samples."""
 
     def indexes(self, columns: list[str]) -> Iterator[pa.Table]:
-        return storage.each(lambda part: read_index(*part, columns), self.parts, self.parts[0][0])
+        def read(place: tuple[str, File]) -> pa.Table:
+            folder, part = place
+            listed = self._listed.get((folder, index_name(part.name)))
+            return read_index(folder, part, columns, listed)
+
+        return storage.each(read, self.parts, self.parts[0][0])
 
     def starts(self, level: int) -> Ints:
         """The first document of each sample or piece, then the number of documents."""

@@ -9,7 +9,8 @@ from msgspec.structs import asdict
 
 from mmprep import storage
 from mmprep.errors import SettingsError
-from mmprep.format.manifest import File, HeldOut, PackCounts, PackManifest
+from mmprep.format.encoded import require_own
+from mmprep.format.manifest import File, HeldOut, PackCounts, PackManifest, reading
 from mmprep.format.records import end_tar
 from mmprep.format.shards import (
     USE,
@@ -54,6 +55,7 @@ class PackStage(Stage[ShardPlan, PackManifest]):
             settings = settings.replace(layout="rows")
         self.mixture, self.settings = named(mixture), settings
         self.lists = read_lists(self.mixture, settings.exclude_ids)
+        self._digests = {source.folder: source.manifest.digest() for source in mixture}
         self.tars = [
             storage.join(source.folder, part.name)
             for source in mixture
@@ -61,8 +63,9 @@ class PackStage(Stage[ShardPlan, PackManifest]):
         ]
 
     def plan(self) -> StagePlan[ShardPlan]:
-        catalogue = Catalogue(self.mixture, self.settings)
-        chosen = select(self.mixture, catalogue, self.settings, self.lists)
+        with reading(self._digests):
+            catalogue = Catalogue(self.mixture, self.settings)
+            chosen = select(self.mixture, catalogue, self.settings, self.lists)
         train = plan_packs(catalogue, chosen.train.uses, self.settings)
         held = plan_apart(catalogue, chosen.validation.uses, self.settings)
         shards = plan_shards(catalogue, train, self.settings)
@@ -107,10 +110,11 @@ class PackStage(Stage[ShardPlan, PackManifest]):
         def read(place: tuple[int, int, int, int]) -> StoredDocument:
             tar, offset, size, cut = place
             whole = StoredDocument.read(self.tars[tar], offset, size)
+            require_own(whole)
             return whole.cut(part.cuts[cut], self.model) if cut else whole
 
         offsets, checksums = [0], list[int]()
-        with out.open(part.name) as tar:
+        with reading(self._digests), out.open(part.name) as tar:
             for number, (start, stop) in enumerate(pairwise(part.bounds), part.first_pack):
                 places = part.places[part.documents[start:stop]].tolist()
                 for part_number, offset, size, _ in places:

@@ -1,4 +1,4 @@
-"""Writing one pack: token arrays are joined, and media members are copied unread."""
+"""Writing one pack: token arrays are joined, and media members are checked and copied."""
 
 from collections.abc import Sequence
 

@@ -1,22 +1,21 @@
 """Writing a local file. One that is meant for object storage is moved there once it is whole."""
 
-import errno
 import os
 from collections.abc import Iterable
 from contextlib import nullcontext, suppress
+from functools import cached_property
 from typing import Self
 
 from zlib_ng import zlib_ng
 
 from mmprep.storage.files import make_folder
-from mmprep.storage.locations import is_remote
-from mmprep.storage.reading import open_file, read_range
-from mmprep.storage.retry import with_retries
+from mmprep.storage.reading import open_file, read_into
 
 Bytes = bytes | bytearray | memoryview
 
 _BLOCK = 16 << 20
-_NO_KERNEL_COPY = {errno.EXDEV, errno.ENOSYS, errno.EINVAL, errno.EOPNOTSUPP, errno.EPERM}
+_COPY_BLOCK = 1 << 20
+"""Stays in the processor's cache, so that checking a copy costs next to nothing."""
 
 
 def crc32(data: Bytes, start: int = 0) -> int:
@@ -73,26 +72,17 @@ class Writer:
         self.size += size
         self.crc32 = zlib_ng.crc32_combine(self.crc32, checksum, size)
 
-    def copy(self, source: str, offset: int, size: int, checksum: int) -> None:
-        """Append a range of another file whose CRC32 is known, inside the kernel if it can."""
-        self._file.flush()
-        end = offset + size
-        while offset < end:
-            copied = 0 if is_remote(source) else self._copy_inside(source, offset, end - offset)
-            if not copied:
-                copied = self._file.write(read_range(source, offset, min(end - offset, _BLOCK)))
-                self._file.flush()
-            offset += copied
+    @cached_property
+    def _buffer(self) -> memoryview:
+        return memoryview(bytearray(_COPY_BLOCK))
+
+    def copy(self, source: str, offset: int, size: int) -> int:
+        """Append a range of another file, and return its CRC32."""
+        checksum = 0
+        for start in range(offset, offset + size, _COPY_BLOCK):
+            block = self._buffer[: offset + size - start]
+            read_into(source, start, block)
+            checksum = crc32(block, checksum)
+            self._file.write(block)
         self._count(size, checksum)
-
-    def _copy_inside(self, source: str, offset: int, size: int) -> int:
-        def attempt() -> int:
-            with open(source, "rb", buffering=0) as file:
-                return os.copy_file_range(file.fileno(), self._file.fileno(), size, offset)
-
-        try:
-            return with_retries(attempt, source) if hasattr(os, "copy_file_range") else 0
-        except OSError as error:
-            if error.errno not in _NO_KERNEL_COPY:
-                raise
-            return 0
+        return checksum

@@ -1,8 +1,6 @@
 """The shard format, read with webdataset and tarfile."""
 
-import errno
 import json
-import os
 import shutil
 import subprocess
 import sys
@@ -138,16 +136,6 @@ def test_the_seed_alone_decides_the_order_and_lengths_do_not(corpus, tmp_path):
     assert documents(tmp_path / "a") != documents(tmp_path / "c")
     longest = [row["seqlens.npy"].max() for row in read_tars(tmp_path / "a")]
     assert abs(np.corrcoef(longest, np.arange(len(longest)))[0, 1]) < 0.3
-
-
-def test_without_kernel_copies_the_bytes_are_the_same(corpus, tmp_path, monkeypatch):
-    def refuse(*_):
-        raise OSError(errno.EXDEV, "another file system")
-
-    pack(corpus, tmp_path / "a", seq_len=256)
-    monkeypatch.setattr(os, "copy_file_range", refuse, raising=False)
-    pack(corpus, tmp_path / "b", seq_len=256)
-    assert contents(tmp_path / "a") == contents(tmp_path / "b")
 
 
 def test_only_folders_of_one_tokenizer_and_layout_mix(corpus, standin, tmp_path):
