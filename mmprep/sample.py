@@ -26,7 +26,12 @@ class _Placed(Struct, kw_only=True, omit_defaults=True, gc=False):
     """Its placeholder as the record had it, with any newline that ingest took from beside it."""
 
 
-class Media(_Placed):
+class _Checked(_Placed, kw_only=True):
+    crc32: int | None = None
+    """The `range_checksum` of bytes that stay in an archive, which may be rebuilt after ingest."""
+
+
+class Media(_Checked):
     """A reference to a file or to a range of its bytes, never the content."""
 
     kind: ClassVar[str]

@@ -36,6 +36,7 @@ class TarMedia(Struct):
     size: int
     data: bytes | None
     """The content, if the tar has no byte ranges to refer to."""
+    crc32: int | None = None
 
 
 def brief(value: object) -> str:

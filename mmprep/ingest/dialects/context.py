@@ -66,7 +66,7 @@ class ParseContext:
             media, data = kind(), value
         elif isinstance(value, TarMedia):
             if value.data is None:
-                return kind(value.tar, value.offset, value.size)
+                return kind(value.tar, value.offset, value.size, crc32=value.crc32)
             media, data = kind(), value.data
         elif isinstance(value, dict) and value.get("array") and not value.get("bytes"):
             self.references.append(MediaReference(media := kind(), wav_bytes(value)))

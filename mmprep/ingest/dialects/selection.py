@@ -73,6 +73,8 @@ def _select_bytes(media: Media, fields: dict[str, Any]) -> None:
         return
     media.offset, media.size = fields.pop("offset"), fields.pop("size", None)
     media.digest = text_of(fields.pop("digest", ""), "a digest") or None
+    if type(fields.get("crc32")) is int and 0 <= fields["crc32"] < 1 << 32:
+        media.crc32 = fields.pop("crc32")
     sized = media.size is None or (type(media.size) is int and 0 < media.size < 1 << 62)
     if not (sized and 0 <= offset < 1 << 62):
         raise bad_record("a part's 'offset' and 'size' must be numbers of bytes; correct them")

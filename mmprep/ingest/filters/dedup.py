@@ -105,6 +105,7 @@ def _key(parsed: ParsedRecord, locator: MediaLocator, identify: MediaIdentity) -
             elif not locator.is_foreign(media.path):
                 found = identify(media.path, media.offset, media.size) or found
             media.path, media.offset, media.size, media.digest = str(found), None, None, None
+            media.crc32 = None
         for media in sample.media():
             media.written = None
     except BadSample:
