@@ -1,23 +1,29 @@
 """Files that are swapped, rebuilt or damaged between two stages, or under a reader."""
 
+import base64
+import io
 import shutil
 import tarfile
 
+import msgspec
 import pytest
+from PIL import Image
 
 from mmprep import PackedDataset
 from mmprep.encode.settings import EncodeSettings
 from mmprep.encode.stage import EncodeStage, load_encoder
 from mmprep.errors import RunError
 from mmprep.format.manifest import read_any_manifest
+from mmprep.ingest.readers import tars
 from mmprep.inspect.jsonl import records
 from mmprep.jobs.options import RunOptions
 from mmprep.jobs.run import run_stage
+from mmprep.media import source
 from mmprep.pack import writer
 from mmprep.pack.stage import PackStage
 from tests.support.drawn import page, write_encoded
-from tests.support.pipeline import chat, contents, ingest, pack, write_jsonl
-from tests.support.tampering import flip, manifest_of
+from tests.support.pipeline import chat, contents, ingest, pack, rejects, write_jsonl
+from tests.support.tampering import faults, flip, manifest_of, named
 
 ROWS = {"seq_len": 16, "layout": "rows", "shard_mb": 0.03, "engine": "in-process"}
 """Packs and shards of one size, so that no offset gives a swap away."""
@@ -180,3 +186,74 @@ def test_a_damaged_count_or_column_is_named(stage, damage, model, tmp_path):
     ):
         with pytest.raises(RunError, match=rf"{stage}/\S+ (is damaged|has 2 rows, but)"):
             read()
+
+
+def picture(colour, size=(40, 40)):
+    """Uncompressed, so that all of one size are equally long."""
+    Image.new("RGB", size, colour).save(file := io.BytesIO(), "BMP")
+    return file.getvalue()
+
+
+def write_tar(path, members):
+    with tarfile.open(path, "w") as tar:
+        for name, data in members.items():
+            member = tarfile.TarInfo(name)
+            member.size = len(data)
+            tar.addfile(member, io.BytesIO(data))
+    return path
+
+
+def captioned(path, colours, size=(40, 40)):
+    members = {}
+    for colour in colours:
+        members |= {f"{colour}.bmp": picture(colour, size), f"{colour}.txt": colour.encode()}
+    return write_tar(path, members)
+
+
+@pytest.mark.parametrize("size", [(40, 40), (300, 300)])
+def test_members_swapped_in_a_rebuilt_tar_are_rejected_and_fail_verify(size, model, tmp_path):
+    tar = captioned(tmp_path / "a.tar", ["red", "blue", "green"], size)
+    ingest(tar, samples := tmp_path / "samples")
+    ingest(write_jsonl(tmp_path / "b.jsonl", printed(samples)), copy := tmp_path / "copy")
+    assert named(faults(samples), "is whole")
+    captioned(tar, ["blue", "red", "green"], size)
+    for folder in (samples, copy):
+        assert encode(folder, folder / "out", model).counts.kept == 1
+        found = [(r["id"], "archive has changed" in r["message"]) for r in rejects(folder / "out")]
+        assert found == [("red", True), ("blue", True)]
+    assert named(faults(samples), "a.tar:1 shows", "has changed since ingest")
+
+
+def printed(folder):
+    return msgspec.to_builtins(list(records(str(folder), read_any_manifest(str(folder)))))
+
+
+def test_older_samples_are_held_to_the_digest_of_their_tar(model, tmp_path, monkeypatch):
+    monkeypatch.setattr(tars, "range_checksum", lambda *_: None)
+    ingest(captioned(tmp_path / "a.tar", ["red", "blue"]), tmp_path / "s", engine="in-process")
+    assert encode(tmp_path / "s", tmp_path / "before", model).counts.kept == 2
+    captioned(tmp_path / "a.tar", ["blue", "red"])
+    with pytest.raises(RunError, match="archive has changed"):
+        encode(tmp_path / "s", tmp_path / "after", model)
+
+
+def test_a_byte_range_that_a_record_names_is_checked_too(model, tmp_path):
+    (blob := tmp_path / "blob").write_bytes(red := picture("red"))
+    record = chat([("image", blob), "Colour?"], "Red.")
+    record["messages"][0]["content"][0] |= {"offset": 0, "size": len(red)}
+    ingest(write_jsonl(tmp_path / "a.jsonl", [record]), tmp_path / "samples")
+    blob.write_bytes(picture("blue"))
+    with pytest.raises(RunError, match="archive has changed"):
+        encode(tmp_path / "samples", tmp_path / "out", model)
+
+
+@pytest.mark.parametrize("most_held", [1 << 20, 0])
+def test_a_changed_byte_of_moved_media_stops_encode(most_held, model, tmp_path, monkeypatch):
+    monkeypatch.setattr(source, "_MOST_HELD", most_held)
+    url = "data:image/bmp;base64," + base64.b64encode(picture("red")).decode()
+    record = chat([("image", url), "Colour?"], "Red.")
+    ingest(write_jsonl(tmp_path / "a.jsonl", [record]), samples := tmp_path / "samples")
+    assert encode(samples, tmp_path / "before", model).counts.kept == 1
+    flip(samples / "media-000000.bin", 1000)
+    with pytest.raises(RunError, match=r"media-000000\.bin is damaged: its media at byte 0"):
+        encode(samples, tmp_path / "after", model)

@@ -40,6 +40,7 @@ from mmprep.format.samples import read_media_counts, read_samples
 from mmprep.jobs.output import PartOutput
 from mmprep.jobs.stage import Stage, StagePlan
 from mmprep.jobs.tally import Totals
+from mmprep.media.source import changed_since_ingest
 from mmprep.models.budgets import Budgets
 from mmprep.models.model import Model
 from mmprep.sample import Sample
@@ -82,6 +83,9 @@ class EncodeStage(Stage[EncodePart, EncodeManifest]):
         self.folder = storage.absolute(samples)
         require_whole(self.folder, self.samples)
         self._digest = self.samples.digest()
+        annotations = self.samples.inputs.get("annotations", ())
+        self._annotations: dict[str, str] = {name: known for name, known, *_ in annotations}
+        self._changed: dict[str, bool] = {}
         self._locations = (storage.join(self.folder, ""), *self.samples.locations)
         settings.refuse(settings.inapplicable())
         self.settings = settings.resolved(os.getcwd())
@@ -169,10 +173,19 @@ class EncodeStage(Stage[EncodePart, EncodeManifest]):
                 raise BadSample(
                     "remote_media", f"{file.path[:200]} is a URL; ingest again with --allow-remote"
                 )
+            # The first release kept no checksums of a tar's members, only the digest of the tar.
+            if file.path == sample.source and file.crc32 is None and self._has_changed(file.path):
+                raise changed_since_ingest(file)
         compact = self.settings.store == "compact"
         if not isinstance(self.encoder, Model):
             return self.encoder.encode(sample, notes, compact)
         return encode_sample(sample, self.encoder, notes, self.settings.seed, compact)
+
+    def _has_changed(self, tar: str) -> bool:
+        if tar not in self._changed:
+            known = self._annotations.get(tar) if storage.file_size(tar) else None
+            self._changed[tar] = bool(known) and known != storage.content_digest(tar, True)
+        return self._changed[tar]
 
     def remarks(self, totals: Totals, probe: bool) -> list[str]:
         model = self.encoder

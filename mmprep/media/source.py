@@ -1,14 +1,22 @@
 """From a sample's reference to the bytes that it names, in a file or a Kaldi archive."""
 
+import hashlib
 import io
 import posixpath
 import re
-from typing import BinaryIO
+from contextlib import ExitStack
+from functools import lru_cache
+from typing import IO, BinaryIO
 
 from mmprep import storage
-from mmprep.errors import BadSample
-from mmprep.format.manifest import digest
+from mmprep.errors import BadSample, RunError
+from mmprep.format.manifest import REMAKE, digest
 from mmprep.sample import Audio, Image, Media, TimeRange, Video
+
+_WINDOW = 1 << 16
+_MOST_HELD = 4 << 20
+"""Bytes of media that are checked and decoded from one read."""
+_MOVED = re.compile(r"media-\d+\.bin")
 
 
 class HeldImage(Image):
@@ -36,7 +44,65 @@ def open_source(source: Media | str) -> BinaryIO:
     size = source.size
     if source.offset is not None and size is None:
         size = kaldi_waveform_size(source.path, source.offset)
-    return storage.open_media(source.path, source.offset, size)
+    file = storage.open_media(source.path, source.offset, size)
+    moved = source.digest and _MOVED.fullmatch(posixpath.basename(source.path))
+    if not (size and (moved or source.crc32 is not None)):
+        return file
+    if size <= _MOST_HELD:
+        with file as stored:
+            file = io.BytesIO(stored.read())
+            file.name = stored.name
+    with ExitStack() as stack:
+        stack.enter_context(file)
+        if not moved and range_checksum(file, 0, size) != source.crc32:
+            raise changed_since_ingest(source)
+        if moved and _moved_digest(source, file, size) != source.digest:
+            raise RunError(
+                f"{source.path} is damaged: its media at byte {source.offset} fails its check; "
+                f"{REMAKE}"
+            )
+        stack.pop_all()
+    file.seek(0)
+    return file
+
+
+def range_checksum(file: IO[bytes], offset: int, size: int) -> int:
+    """The CRC32 of a range, or of 64 KiB at the start, middle and end of one that is larger."""
+    if size <= 3 * _WINDOW:
+        file.seek(offset)
+        return storage.crc32(file.read(size))
+    checksum = 0
+    for start in (0, (size - _WINDOW) // 2, size - _WINDOW):
+        file.seek(offset + start)
+        checksum = storage.crc32(file.read(_WINDOW), checksum)
+    return checksum
+
+
+def changed_since_ingest(source: Media) -> BadSample:
+    return BadSample(
+        "bad_media",
+        f"{name_of(source)} is not what ingest found there, so the archive has changed; "
+        "restore it, or ingest again with --overwrite",
+    )
+
+
+def media_digest(file: IO[bytes]) -> str:
+    """Of all its bytes: the `digest` of media that ingest moves."""
+    file.seek(0)
+    return hashlib.file_digest(file, "sha256").hexdigest()[:32]  # type: ignore[arg-type]
+
+
+def _moved_digest(source: Media, file: BinaryIO, size: int) -> str:
+    if size <= _MOST_HELD:
+        return media_digest(file)
+    return _digest_at(source.path, source.offset, size, storage.version_of(source.path))
+
+
+@lru_cache(1024)
+def _digest_at(path: str, offset: int | None, size: int, version: str) -> str:
+    """Remembered, since a long video is opened for each of its clips."""
+    with storage.open_media(path, offset, size) as file:
+        return media_digest(file)
 
 
 def name_of(source: Media) -> str:

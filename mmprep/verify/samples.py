@@ -1,9 +1,8 @@
 """The output of `ingest`."""
 
-import hashlib
 import os.path
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import msgspec
 
@@ -12,8 +11,9 @@ from mmprep.errors import BadSample, RunError
 from mmprep.format.manifest import File, IngestManifest
 from mmprep.format.samples import read_media_counts, read_samples
 from mmprep.jobs.progress import Progress
+from mmprep.media.source import media_digest, name_of, range_checksum
 from mmprep.sample import Media, Sample
-from mmprep.verify.files import CHUNK, Fault, check_file, disagreement
+from mmprep.verify.files import Fault, check_file, disagreement
 
 
 def check_samples(
@@ -23,7 +23,7 @@ def check_samples(
     sizes = {file.name: file.size for file in manifest.indexes}
 
     def check(part: File) -> list[Fault]:
-        return list(_check_part(folder, part, sizes, damaged))
+        return list(_check_part(folder, part, sizes, damaged, manifest.locations))
 
     results = storage.each(check, manifest.parts, folder)
     for part, faults in zip(manifest.parts, results, strict=True):
@@ -34,7 +34,11 @@ def check_samples(
 
 
 def _check_part(
-    folder: str, part: File, sizes: Mapping[str, int], damaged: Collection[str]
+    folder: str,
+    part: File,
+    sizes: Mapping[str, int],
+    damaged: Collection[str],
+    locations: Sequence[str],
 ) -> Iterator[Fault]:
     if faults := check_file(folder, part):
         yield from faults
@@ -47,14 +51,18 @@ def _check_part(
             yield Fault(part.name, f"has {rows:,} samples, but the manifest lists {part.count}")
         for row, sample in enumerate(read_samples(path, range(rows))):
             listed = {kind: column[row] for kind, column in counts.items() if column[row]}
-            for problem in _problems(sample, listed, sizes, damaged):
+            for problem in _problems(sample, listed, sizes, damaged, locations):
                 yield Fault(part.name, f"{sample.source}:{sample.record} {problem}", sample.id)
     except (RunError, msgspec.DecodeError, KeyError) as error:
         yield Fault(part.name, f"does not hold samples ({error})")
 
 
 def _problems(
-    sample: Sample, listed: Mapping[str, int], sizes: Mapping[str, int], damaged: Collection[str]
+    sample: Sample,
+    listed: Mapping[str, int],
+    sizes: Mapping[str, int],
+    damaged: Collection[str],
+    locations: Sequence[str],
 ) -> Iterator[str]:
     if Counter(media.kind for media in sample.media()) != listed:
         yield "has other numbers of media than its columns say"
@@ -67,14 +75,24 @@ def _problems(
                 yield f"has media outside the listed bytes of {name}"
             elif name in damaged and _digest(media) != media.digest:
                 yield f"has damaged media at byte {media.offset} of {name}"
+        elif media.crc32 is not None and _has_changed(media, locations):
+            yield f"shows {name_of(media)}, which has changed since ingest"
+
+
+def _has_changed(media: Media, locations: Sequence[str]) -> bool:
+    """An archive that is not here, or at a URL that ingest did not allow, is not asked."""
+    if storage.is_remote(media.path) and not storage.lies_under(media.path, tuple(locations)):
+        return False
+    try:
+        with storage.open_media(media.path, media.offset, media.size) as file:
+            return range_checksum(file, 0, media.size or 0) != media.crc32
+    except BadSample as error:
+        return error.reason != "missing_media"
 
 
 def _digest(media: Media) -> str | None:
-    digest = hashlib.sha256()
     try:
         with storage.open_media(media.path, media.offset, media.size) as file:
-            while chunk := file.read(CHUNK):
-                digest.update(chunk)
+            return media_digest(file)
     except BadSample:
         return None
-    return digest.hexdigest()[:32]

@@ -12,7 +12,7 @@ from msgspec import Struct
 
 from mmprep import storage
 from mmprep.errors import BadSample, SettingsError
-from mmprep.media.source import kaldi_waveform_size
+from mmprep.media.source import kaldi_waveform_size, range_checksum
 from mmprep.sample import Audio, Media, Video
 from mmprep.storage import is_remote
 
@@ -163,7 +163,9 @@ class MediaLocator:
         ):
             if media.size is None and type(media) is Audio:
                 media.size = kaldi_waveform_size(found, media.offset)
-            storage.open_media(found, media.offset, media.size).close()
+            with storage.open_media(found, media.offset, media.size) as file:
+                if media.size and not media.digest and media.crc32 is None:
+                    media.crc32 = range_checksum(file, 0, media.size)
 
     def _search(
         self, path: str, written: str, prefixes: list[str], reference: MediaReference

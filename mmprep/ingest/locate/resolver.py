@@ -1,6 +1,5 @@
 """Resolving a part's media references: finding files, and storing embedded or downloaded media."""
 
-import hashlib
 import io
 import time
 from collections.abc import Callable, Sequence
@@ -12,6 +11,7 @@ from mmprep import storage
 from mmprep.errors import BadSample
 from mmprep.ingest.locate.paths import MediaLocator, MediaReference
 from mmprep.jobs.output import PartOutput
+from mmprep.media.source import media_digest
 
 THREADS = 16
 _SLOW_SECONDS = 1e-4
@@ -99,15 +99,14 @@ class MediaResolver:
                 return BadSample("truncated_media", "the embedded or downloaded media is empty")
             self._file = self._file or self._stack.enter_context(self._out.open(self._name))
             for place, content in fetched.items():
-                content.seek(0)
-                digest = hashlib.file_digest(content, "sha256").hexdigest()[:32]  # type: ignore[call-overload]
+                digest = media_digest(content)
                 if digest not in self._offsets:
                     self._offsets[digest] = self._file.size
                     content.seek(0)
                     while block := content.read(1 << 22):
                         self._file.write(block)
                 media = references[place].media
-                media.path, media.digest = self._name, digest
+                media.path, media.digest, media.crc32 = self._name, digest, None
                 media.offset, media.size = self._offsets[digest], sizes[place]
         return None
 

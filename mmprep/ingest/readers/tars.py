@@ -22,6 +22,7 @@ from mmprep.ingest.readers.base import (
 )
 from mmprep.ingest.readers.members import CAPTIONS, RecordFiles, stems_of
 from mmprep.ingest.values import KINDS, TarMedia, bad_record
+from mmprep.media.source import range_checksum
 
 _ANNOTATIONS = ("json", "text", *CAPTIONS)
 
@@ -194,9 +195,10 @@ def _record(group: _MemberGroup, file: IO[bytes], source: AnnotationFile) -> dic
     def media(name: str) -> TarMedia:
         if not (member := members[name]).size:
             raise BadSample("truncated_media", f"the member {member.name} is empty; fetch it again")
-        moved = source.stream.compression or source.name != source.stream.path
-        data = read(name) if moved else None
-        return TarMedia(f"{group.key}.{name}", source.name, member.offset_data, member.size, data)
+        place = f"{group.key}.{name}", source.name, member.offset_data, member.size
+        if source.stream.compression or source.name != source.stream.path:
+            return TarMedia(*place, read(name))
+        return TarMedia(*place, None, range_checksum(file, member.offset_data, member.size))
 
     members = group.members
     for member in members.values():
