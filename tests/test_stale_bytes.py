@@ -2,8 +2,12 @@
 
 import base64
 import io
+import os
+import pickle
 import shutil
 import tarfile
+import time
+from functools import partial
 
 import msgspec
 import pytest
@@ -12,7 +16,7 @@ from PIL import Image
 from mmprep import PackedDataset
 from mmprep.encode.settings import EncodeSettings
 from mmprep.encode.stage import EncodeStage, load_encoder
-from mmprep.errors import RunError
+from mmprep.errors import RunError, SettingsError
 from mmprep.format.manifest import read_any_manifest
 from mmprep.ingest.readers import tars
 from mmprep.inspect.jsonl import records
@@ -257,3 +261,35 @@ def test_a_changed_byte_of_moved_media_stops_encode(most_held, model, tmp_path, 
     flip(samples / "media-000000.bin", 1000)
     with pytest.raises(RunError, match=r"media-000000\.bin is damaged: its media at byte 0"):
         encode(samples, tmp_path / "after", model)
+
+
+def large_tar(path, caption):
+    filler = bytes(3 << 20)
+    members = {"a.bmp": filler, "a.txt": caption, "b.bmp": filler, "b.txt": b"Other."}
+    return write_tar(path, members)
+
+
+def large_pickle(path, caption):
+    filler = [{"text": letter * (3 << 20)} for letter in "ab"]
+    path.write_bytes(pickle.dumps([filler[0], {"text": caption.decode()}, filler[1]]))
+    return path
+
+
+@pytest.mark.parametrize(
+    ("write", "older"), [(large_tar, False), (large_tar, True), (large_pickle, False)]
+)
+def test_an_edit_in_the_middle_of_a_large_file_makes_its_samples_stale(write, older, tmp_path):
+    path, out = write(tmp_path / "data", b"A cat."), tmp_path / "out"
+    again = partial(ingest, path, out, allow_pickle=True, engine="in-process")
+    before = again().digest()
+    if older:
+        with manifest_of(out) as manifest:
+            del manifest["versions"]
+    assert again().digest() == before
+    later = time.time() + 5
+    os.utime(write(path, b"A dog."), (later, later))
+    with pytest.raises(SettingsError, match="data was modified since"):
+        again()
+    assert again(overwrite=True).digest() != before
+    write(path, b"A cat.")
+    assert again(overwrite=True).digest() == before, "so that encode stays current"

@@ -7,7 +7,7 @@ from functools import lru_cache, partial
 from typing import Any, TypeVar
 
 import msgspec
-from msgspec import Struct, field
+from msgspec import UNSET, Struct, UnsetType, field
 
 from mmprep import storage
 from mmprep.errors import RunError, SettingsError
@@ -59,6 +59,9 @@ class Manifest(Struct, kw_only=True, tag_field="stage"):
     settings: dict[str, Any]
     inputs: dict[str, Any]
     """Digests of what was read. With the settings, they decide whether the folder is current."""
+    versions: dict[str, str] | UnsetType = UNSET
+    """Of the input files that are too large to digest whole. They decide that too, but are no
+    part of `digest`: if a touched file gives the same samples, the next stage stays current."""
     counts: Counts
     reasons: dict[str, int]
     """Rejected records, by reason."""

@@ -99,6 +99,22 @@ class IngestStage(Stage[IngestPart, IngestManifest]):
         }
         return {"annotations": annotations, "captions": dict(sorted(captions.items()))}
 
+    def versions(self) -> dict[str, str]:
+        """A copy of a pipe is new each time, so all of it is digested. A Hub file never changes."""
+        large = [
+            source
+            for source in self.sources
+            if CONTAINERS[source.container].holds_media
+            and not (source.name.startswith("hf://") and source.name != source.stream.path)
+        ]
+        paths = [source.stream.path for source in large]
+        sizes = storage.each(storage.file_size, paths, paths[0]) if paths else ()
+        return {
+            source.name: source.version if source.name == path else storage.content_digest(path)
+            for source, path, size in zip(large, paths, sizes, strict=True)
+            if (size or 0) > storage.DIGESTED_WHOLE
+        }
+
     def run(self, part: IngestPart, out: PartOutput) -> None:
         table, left_out = SampleTable(), Counter[str]()
         with ExitStack() as stack:

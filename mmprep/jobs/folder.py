@@ -32,16 +32,19 @@ _FLUSH_SECONDS = 300
 """Well over the time for which a kernel holds back what was written."""
 
 
-class Job(msgspec.Struct):
+class Job(msgspec.Struct, omit_defaults=True):
     """All that decides a folder's bytes."""
 
     stage: str
     settings: dict[str, Any]
     inputs: dict[str, Any]
+    versions: dict[str, str] = {}
 
     @classmethod
     def of(cls, stage: Stage[Any, Any]) -> "Job":
-        return cls(stage.manifest_type.stage(), stage.settings.saved(), stage.inputs())
+        return cls(
+            stage.manifest_type.stage(), stage.settings.saved(), stage.inputs(), stage.versions()
+        )
 
     def difference(self, old: "Job") -> str:
         changes = [
@@ -53,6 +56,9 @@ class Job(msgspec.Struct):
             return "another version of mmprep, or of its libraries, divided the work otherwise"
         if changes:
             return "; ".join(changes)
+        if self.inputs == old.inputs:
+            for path in (p for p, now in self.versions.items() if old.versions.get(p) != now):
+                return f"{path} was modified since"
         changed = [name for name in self.inputs if old.inputs.get(name) != self.inputs[name]]
         now, before = (job.inputs.get("annotations", []) for job in (self, old))
         files = [file for file in now if file not in before]
@@ -72,6 +78,12 @@ class OutputFolder:
     """Of the job, its plan and mmprep's version. Only parts with one stamp may be put together."""
     defaults: dict[str, Any] = field(default_factory=dict, compare=False)
     """Of the job's settings. They stand in for those that an earlier release did not have."""
+    versions: dict[str, str] = field(default_factory=dict, compare=False)
+    """The job's. Where an earlier release noted none, they stand in for files that are older."""
+
+    @classmethod
+    def of(cls, root: str, stage: Stage[Any, Any], job: Job, stamp: str = "") -> "OutputFolder":
+        return cls(root, stamp, stage.settings.saved_defaults(), job.versions)
 
     def path(self, name: str) -> str:
         return storage.join(self.root, name)
@@ -82,10 +94,21 @@ class OutputFolder:
     def job(self) -> Job | None:
         """The job that last wrote here, finished or not."""
         if manifest := self.manifest():
-            return Job(manifest.stage(), self.defaults | manifest.settings, manifest.inputs)
+            settings = self.defaults | manifest.settings
+            versions = manifest.versions or self._versions_before(MANIFEST)
+            return Job(manifest.stage(), settings, manifest.inputs, versions)
         if storage.exists(self.path(_JOB)):
-            return msgspec.json.decode(storage.read(self.path(_JOB)), type=Job)
+            job = msgspec.json.decode(storage.read(self.path(_JOB)), type=Job)
+            job.versions = job.versions or self._versions_before(_JOB)
+            return job
         return None
+
+    def _versions_before(self, name: str) -> dict[str, str]:
+        return {
+            path: version
+            for path, version in self.versions.items()
+            if not storage.changed_after(path, self.path(name))
+        }
 
     def holds(self, files: Iterable[File]) -> bool:
         return all(storage.each(partial(is_whole, self.root), files, self.root))

@@ -8,6 +8,8 @@ from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any, Generic
 
+from msgspec import UNSET, structs
+
 from mmprep import __version__, storage
 from mmprep.errors import RunError, SettingsError
 from mmprep.format.manifest import (
@@ -107,8 +109,8 @@ def _prepared(
     plan = plan or stage.plan()
     with _engine(options, len(plan.parts), stage.worker_imports) as engine:
         job = Job.of(stage)
-        stamp = digest([job, plan.digest(), __version__])
-        folder = OutputFolder(root, stamp, stage.settings.saved_defaults())
+        stamp = digest([structs.replace(job, versions={}), plan.digest(), __version__])
+        folder = OutputFolder.of(root, stage, job, stamp)
         yield _Run(stage, plan, job, folder, engine, options, progress or Progress(), started)
 
 
@@ -261,6 +263,7 @@ class _Run(Generic[M]):
             version=__version__,
             settings=self.job.settings,
             inputs=self.job.inputs,
+            versions=self.job.versions or UNSET,
             counts=totals.counts,
             reasons=dict(sorted(totals.reasons.items())),
             notes=dict(sorted(totals.notes.items())),

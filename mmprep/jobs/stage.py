@@ -83,6 +83,10 @@ class Stage(ABC, Generic[P, M]):
     def inputs(self) -> dict[str, Any]:
         """Digests of all that it reads. May be slow: workers start up meanwhile."""
 
+    def versions(self) -> dict[str, str]:
+        """By path, for each file whose digest covers only some of its bytes."""
+        return {}
+
     @abstractmethod
     def run(self, part: P, out: PartOutput) -> None: ...
 

@@ -96,5 +96,5 @@ def read_state(
 
 def output_status(stage: Stage[Any, Any], output: str, options: RunOptions) -> Status:
     """For a recipe, which asks before it plans a stage or starts its workers."""
-    folder, job = OutputFolder(output, defaults=stage.settings.saved_defaults()), Job.of(stage)
+    folder = OutputFolder.of(output, stage, job := Job.of(stage))
     return status_of(job, read_state(folder, stage, job), options, keep_current=True)

@@ -1,6 +1,7 @@
 """Bytes in and out. Every other module goes through here, with a path or an fsspec URL."""
 
 from mmprep.storage.files import (
+    changed_after,
     each,
     free_bytes,
     glob,
@@ -15,6 +16,7 @@ from mmprep.storage.files import (
 from mmprep.storage.locations import absolute, is_remote, join, lies_under
 from mmprep.storage.locks import locked
 from mmprep.storage.reading import (
+    DIGESTED_WHOLE,
     content_digest,
     expect,
     open_file,
@@ -37,10 +39,12 @@ from mmprep.storage.zips import (
 )
 
 __all__ = [
+    "DIGESTED_WHOLE",
     "Bytes",
     "StorageError",
     "Writer",
     "absolute",
+    "changed_after",
     "content_digest",
     "crc32",
     "each",

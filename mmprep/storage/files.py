@@ -68,6 +68,14 @@ def version_of(location: str) -> str:
     return f"{status.st_size} {status.st_mtime_ns}" if status else ""
 
 
+def changed_after(location: str, other: str) -> bool:
+    """Whether one local file was written later than another. False if that cannot be told."""
+    if is_remote(location) or is_remote(other):
+        return False
+    first, second = _status(location), _status(other)
+    return bool(first and second and first.st_mtime_ns > second.st_mtime_ns)
+
+
 def exists(location: str) -> bool:
     return bool(_kind_and_size(location)[0])
 

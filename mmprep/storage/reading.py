@@ -142,6 +142,8 @@ def open_range(name: str, file: BinaryIO, offset: int, size: int) -> BinaryIO:
 
 
 _END = 1 << 20
+DIGESTED_WHOLE = 4 * _END
+"""The most bytes of a file of which `content_digest` always reads all."""
 
 
 def open_file(location: str) -> BinaryIO:
@@ -227,7 +229,7 @@ def content_digest(location: str, ends_suffice: bool = False) -> str:
     digest = hashlib.sha256()
     with open_file(location) as file:
         size = file.seek(0, 2)
-        if ends_suffice and size > 4 * _END:
+        if ends_suffice and size > DIGESTED_WHOLE:
             digest.update(b"%d " % size)
             starts = [0, size - _END]
         else:
