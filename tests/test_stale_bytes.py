@@ -22,6 +22,7 @@ from mmprep.ingest.readers import tars
 from mmprep.inspect.jsonl import records
 from mmprep.jobs.options import RunOptions
 from mmprep.jobs.run import run_stage
+from mmprep.jobs.status import output_status
 from mmprep.media import source
 from mmprep.pack import writer
 from mmprep.pack.stage import PackStage
@@ -293,3 +294,20 @@ def test_an_edit_in_the_middle_of_a_large_file_makes_its_samples_stale(write, ol
     assert again(overwrite=True).digest() != before
     write(path, b"A cat.")
     assert again(overwrite=True).digest() == before, "so that encode stays current"
+
+
+@pytest.mark.parametrize("reason", ["missing_media", "bad_media"])
+def test_a_recipe_encodes_again_once_rejected_media_is_mended(reason, model, tmp_path):
+    (path := tmp_path / "a.bmp").write_bytes(b"No picture.")
+    both = [chat([("image", path), "Colour?"], "Red."), chat("2+2?", "4")]
+    ingest(write_jsonl(tmp_path / "a.jsonl", both), samples := tmp_path / "samples")
+    if reason == "missing_media":
+        path.unlink()
+    out = tmp_path / "out"
+    assert encode(samples, out, model).reasons == {reason: 1}
+    retry = {"retry_rejects": True, "overwrite": True}
+    status = output_status(EncodeStage(str(samples), *model), str(out), RunOptions(**retry))
+    assert status.action == "keep", "nothing is mended yet"
+    path.write_bytes(picture("red"))
+    assert encode(samples, out, model, overwrite=True).counts.kept == 1
+    assert encode(samples, out, model, **retry).counts.kept == 2

@@ -2,10 +2,10 @@
 
 import os
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from functools import cached_property, lru_cache
 from importlib.util import find_spec
-from itertools import islice
+from itertools import islice, product
 from typing import TYPE_CHECKING, Any
 
 from msgspec import structs
@@ -25,6 +25,7 @@ from mmprep.format.encoded import (
     record_key,
 )
 from mmprep.format.manifest import (
+    MANIFEST,
     EncodeManifest,
     File,
     IngestManifest,
@@ -36,7 +37,9 @@ from mmprep.format.manifest import (
     require_whole,
 )
 from mmprep.format.records import end_tar
+from mmprep.format.rejects import Reject
 from mmprep.format.samples import read_media_counts, read_samples
+from mmprep.format.tables import read_table
 from mmprep.jobs.output import PartOutput
 from mmprep.jobs.stage import Stage, StagePlan
 from mmprep.jobs.tally import Totals
@@ -142,6 +145,30 @@ class EncodeStage(Stage[EncodePart, EncodeManifest]):
             return None
         return structs.replace(old, settings=settings, inputs=inputs, model=new)
 
+    def may_be_mended(self, output: str, rejects: Iterable[Reject]) -> bool:
+        """Only if a file is back or newer, since most large datasets have a few bad ones."""
+        reasons = {(reject.source, reject.record): reject.reason for reject in rejects}
+        manifests = [storage.join(folder, MANIFEST) for folder in (self.folder, output)]
+        for sample in self._samples_from(reasons.keys()):
+            paths = [file.path for file in sample.files()]
+            if not all(map(self._is_allowed, paths)):
+                continue
+            if reasons[sample.source, sample.record] == "missing_media":
+                if all(map(storage.exists, paths)):
+                    return True
+            elif any(storage.changed_after(*pair) for pair in product(paths, manifests)):
+                return True
+        return False
+
+    def _samples_from(self, origins: Container[tuple[str, int]]) -> Iterator[Sample]:
+        for part in self.samples.parts:
+            table = read_table(path := storage.join(self.folder, part.name), ["source", "record"])
+            listed = zip(table["source"].to_pylist(), table["record"].to_pylist(), strict=True)
+            yield from read_samples(path, [n for n, pair in enumerate(listed) if pair in origins])
+
+    def _is_allowed(self, path: str) -> bool:
+        return not storage.is_remote(path) or storage.lies_under(path, self._locations)
+
     def _kinds(self) -> set[str]:
         """Of media, as the model will see them."""
         paths = [storage.join(self.folder, part.name) for part in self.samples.parts if part.count]
@@ -169,7 +196,7 @@ class EncodeStage(Stage[EncodePart, EncodeManifest]):
 
     def _encode(self, sample: Sample, notes: set[str]) -> list[EncodedDocument]:
         for file in sample.files():
-            if storage.is_remote(file.path) and not storage.lies_under(file.path, self._locations):
+            if not self._is_allowed(file.path):
                 raise BadSample(
                     "remote_media", f"{file.path[:200]} is a URL; ingest again with --allow-remote"
                 )

@@ -30,7 +30,7 @@ def claimed(
     """
 
     def look() -> tuple[FolderState, Status]:
-        state = read_state(folder, stage, job, planned)
+        state = read_state(folder, stage, job, options, planned)
         return state, status_of(job, state, options, keep_current)
 
     if not folder.is_untidy() and look()[1].action == "keep":

@@ -97,6 +97,10 @@ class Stage(ABC, Generic[P, M]):
         """Its manifest, if it would write the same files as the other job that wrote `old`."""
         return None
 
+    def may_be_mended(self, output: str, rejects: Iterable[Reject]) -> bool:
+        """Whether these rejects for their media are worth making its finished output again."""
+        return True
+
     def advice(self, plan: StagePlan[P], rejects: Iterable[Reject]) -> list[str]:
         """What would have saved the rejects, if it takes more to tell than each one's message."""
         return []

@@ -5,8 +5,8 @@ from itertools import chain
 from typing import Any, Literal
 
 from mmprep import storage
-from mmprep.format.manifest import Counts, IngestManifest, Manifest
-from mmprep.format.rejects import REJECTS
+from mmprep.format.manifest import Counts, Manifest
+from mmprep.format.rejects import REJECTS, read_rejects
 from mmprep.jobs.folder import Job, OutputFolder
 from mmprep.jobs.options import RunOptions
 from mmprep.jobs.stage import Stage
@@ -14,6 +14,7 @@ from mmprep.jobs.tally import Tally, Totals, failure_reason
 
 RETRIED = frozenset(("timeout", "crash", "out_of_memory", "unreachable"))
 """The rejects that may be the doing of the machine or the network as much as of the sample."""
+_OF_MEDIA = frozenset(("missing_media", "truncated_media", "bad_media"))
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,8 @@ class FolderState:
     """Whether its unfinished parts were divided otherwise than this run's."""
     failed: Counts | None = None
     """Of a run that its rejects stopped."""
+    mended: bool = False
+    """Whether media for which it rejected records may have been restored, if that was asked."""
     relabelled: Manifest | None = None
     """The new job's manifest, if that job would write the same files as the old one did."""
 
@@ -63,8 +66,8 @@ def status_of(job: Job, state: FolderState, options: RunOptions, keep_current: b
     if options.overwrite and not keep_current:
         return afresh("--overwrite is given")
     # Media is no part of a job, so only the user can tell that missing files have come.
-    if options.retry_rejects and options.overwrite and lacks_media(state.manifest):
-        return afresh("its missing media is looked for again")
+    if _asks_for_media(options) and state.mended:
+        return afresh("its missing or damaged media is looked at again")
     if options.retry_rejects and RETRIED & state.manifest.reasons.keys():
         return Status("resume", "it has rejects to try again")
     if state.lacks_files:
@@ -72,12 +75,16 @@ def status_of(job: Job, state: FolderState, options: RunOptions, keep_current: b
     return Status("keep", "it is current")
 
 
-def lacks_media(manifest: Manifest) -> bool:
-    return isinstance(manifest, IngestManifest) and "missing_media" in manifest.reasons
+def _asks_for_media(options: RunOptions) -> bool:
+    return options.retry_rejects and options.overwrite
 
 
 def read_state(
-    folder: OutputFolder, stage: Stage[Any, Any], job: Job, planned: Tally | None = None
+    folder: OutputFolder,
+    stage: Stage[Any, Any],
+    job: Job,
+    options: RunOptions,
+    planned: Tally | None = None,
 ) -> FolderState:
     """`planned` are the records that the stage's plan settled, if it has been planned."""
     old, manifest = folder.job(), folder.manifest()
@@ -85,7 +92,11 @@ def read_state(
         lacks_files = not folder.holds(manifest.parts + manifest.indexes)
         lacks_files |= bool(manifest.contradiction())
         relabelled = None if lacks_files or old == job else stage.relabelled(manifest)
-        return FolderState(old, manifest, True, lacks_files, relabelled=relabelled)
+        mended = False
+        if _asks_for_media(options) and old == job and _OF_MEDIA & manifest.reasons.keys():
+            rejects = (r for r in read_rejects(folder.root) if r.reason in _OF_MEDIA)
+            mended = stage.may_be_mended(folder.root, rejects)
+        return FolderState(old, manifest, True, lacks_files, mended=mended, relabelled=relabelled)
     failed = None
     if old == job and storage.exists(folder.path(REJECTS)):
         tallies = (receipt.tally for _, receipt in folder.receipts())
@@ -97,4 +108,4 @@ def read_state(
 def output_status(stage: Stage[Any, Any], output: str, options: RunOptions) -> Status:
     """For a recipe, which asks before it plans a stage or starts its workers."""
     folder = OutputFolder.of(output, stage, job := Job.of(stage))
-    return status_of(job, read_state(folder, stage, job), options, keep_current=True)
+    return status_of(job, read_state(folder, stage, job, options), options, keep_current=True)

@@ -12,7 +12,7 @@ from mmprep.jobs.options import RunOptions
 from mmprep.jobs.progress import Progress
 from mmprep.jobs.run import run_stage
 from mmprep.jobs.stage import Stage
-from mmprep.jobs.status import lacks_media, output_status
+from mmprep.jobs.status import output_status
 from mmprep.pack.mixture import require_compatible
 from mmprep.pack.stage import PackStage
 from mmprep.recipe.keys import Inheritance
@@ -60,14 +60,13 @@ def _losses(recipe: Recipe) -> Iterator[str]:
     """They are said again at the end, where the shards' own "0 rejected" would mislead."""
     missing = False
     for dataset in recipe.datasets:
-        samples = read_any_manifest(dataset.samples)
-        for manifest in (samples, read_any_manifest(dataset.encoded)):
+        for manifest in map(read_any_manifest, (dataset.samples, dataset.encoded)):
             if (counts := manifest.counts).rejected:
                 yield (
                     f"before this, {manifest.stage()} rejected {counts.rejected:,} of the "
                     f"{counts.read:,} records of {dataset.name} ({', '.join(manifest.reasons)})"
                 )
-        missing |= lacks_media(samples)
+            missing |= "missing_media" in manifest.reasons
     if missing:
         yield "once missing media is restored, run with --retry-rejects --overwrite"
 
