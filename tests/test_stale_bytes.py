@@ -2,16 +2,19 @@
 
 import base64
 import io
+import json
 import os
 import pickle
 import shutil
 import tarfile
 import time
 from functools import partial
+from pathlib import Path
 
 import msgspec
 import pytest
 from PIL import Image
+from tokenizers import Tokenizer
 
 from mmprep import PackedDataset
 from mmprep.encode.settings import EncodeSettings
@@ -20,6 +23,7 @@ from mmprep.errors import RunError, SettingsError
 from mmprep.format.manifest import read_any_manifest
 from mmprep.ingest.readers import tars
 from mmprep.inspect.jsonl import records
+from mmprep.inspect.vocabulary import vocabulary_of
 from mmprep.jobs.options import RunOptions
 from mmprep.jobs.run import run_stage
 from mmprep.jobs.status import output_status
@@ -311,3 +315,20 @@ def test_a_recipe_encodes_again_once_rejected_media_is_mended(reason, model, tmp
     path.write_bytes(picture("red"))
     assert encode(samples, out, model, overwrite=True).counts.kept == 1
     assert encode(samples, out, model, **retry).counts.kept == 2
+
+
+def test_another_vocabulary_of_the_same_size_is_refused(shards, standin, tmp_path):
+    own, dataset = standin("qwen2_5_vl"), PackedDataset(shards)
+    definition = json.loads(Path(own.path, "tokenizer.json").read_text())
+    ids = definition["model"]["vocab"]
+    ids["a"], ids["b"] = ids["b"], ids["a"]
+    (tmp_path / "tokenizer.json").write_text(json.dumps(definition))
+    assert not vocabulary_of(dataset.manifest, None).problem
+    assert "has other tokens for the ids" in vocabulary_of(dataset.manifest, str(tmp_path)).problem
+
+    dataset.check(own.model, own.processor)
+    other = Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
+    with pytest.raises(SettingsError, match="this tokenizer has other tokens for the ids"):
+        dataset.check(own.model, other)
+    with pytest.raises(SettingsError, match="a tokenizer or a processor, not str"):
+        dataset.check(own.model, own.path)

@@ -40,6 +40,7 @@ from mmprep.format.records import end_tar
 from mmprep.format.rejects import Reject
 from mmprep.format.samples import read_media_counts, read_samples
 from mmprep.format.tables import read_table
+from mmprep.format.vocabulary import vocabulary_digest, vocabulary_in
 from mmprep.jobs.output import PartOutput
 from mmprep.jobs.stage import Stage, StagePlan
 from mmprep.jobs.tally import Totals
@@ -219,7 +220,10 @@ class EncodeStage(Stage[EncodePart, EncodeManifest]):
         return describe(totals.lengths, model, probe) if isinstance(model, Model) else []
 
     def finish(self, plan: StagePlan[EncodePart], **common: Any) -> EncodeManifest:
-        info = self.encoder.info
+        encoder, info = self.encoder, self.encoder.info
+        if isinstance(encoder, Model):
+            ids = vocabulary_in(encoder.tokenizer.definition)
+            common["vocabulary"] = vocabulary_digest(ids, info.vocab_size)
         return EncodeManifest(**common, requires=info.requires(), model=info)
 
 

@@ -100,6 +100,8 @@ class IngestManifest(Manifest, kw_only=True, tag="ingest"):
 
 class EncodeManifest(Manifest, kw_only=True, tag="encode"):
     model: ModelInfo
+    vocabulary: str | None = None
+    """A digest of each id's token. Generation data and older folders have none."""
 
     def contradiction(self) -> str | None:
         if not self.counts.kept <= self._listed() <= 2 * self.counts.kept:  # A pair is two.
@@ -164,6 +166,7 @@ class PackManifest(Manifest, kw_only=True, tag="pack"):
     """No arrangement of these samples under these settings is fuller."""
     cuts: Cuts = field(default_factory=Cuts)
     model: ModelInfo
+    vocabulary: str | None = None
     sources: list[Source]
     validation: HeldOut | None = None
 

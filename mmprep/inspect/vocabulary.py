@@ -10,19 +10,21 @@ import tokenizers
 from mmprep import storage
 from mmprep.errors import SettingsError
 from mmprep.format.manifest import EncodeManifest, Manifest, PackManifest
-from mmprep.format.model import ModelInfo
+from mmprep.format.vocabulary import vocabulary_mismatch
 
 _CONTEXT = 4
+_Encoded = EncodeManifest | PackManifest
 
 
 class Vocabulary:
-    def __init__(self, info: ModelInfo, checkpoint: str | None = None) -> None:
+    def __init__(self, manifest: _Encoded, checkpoint: str | None = None) -> None:
+        info = manifest.model
         self._backend: Any = None
         self.problem = ""
         """Why ids are shown as numbers, if they are."""
         name = checkpoint or info.name
         try:
-            self._backend = _load(re.sub(r"@\d+$", "", name) if info.generation else name, info)
+            self._backend = _load(re.sub(r"@\d+$", "", name) if info.generation else name, manifest)
         except SettingsError as error:
             self.problem = f"Tokens are shown as ids: {error}. Name the checkpoint with --model."
         added = self._backend.get_added_tokens_decoder() if self._backend else {}
@@ -49,16 +51,16 @@ class Vocabulary:
 
 def vocabulary_of(manifest: Manifest, checkpoint: str | None) -> Vocabulary | None:
     if isinstance(manifest, EncodeManifest | PackManifest):
-        return Vocabulary(manifest.model, checkpoint)
+        return Vocabulary(manifest, checkpoint)
     return None
 
 
-def _load(name: str, info: ModelInfo) -> Any:
+def _load(name: str, manifest: _Encoded) -> Any:
     """By `tokenizers` alone where that will do, since importing transformers takes seconds."""
     definition = _file(name, "tokenizer.json")
     with suppress(Exception):  # All that tokenizers raises for a file that it cannot read.
         if definition:
-            return _checked(tokenizers.Tokenizer.from_buffer(definition), name, info)
+            return _checked(tokenizers.Tokenizer.from_buffer(definition), name, manifest)
     if not (definition or _file(name, "tokenizer_config.json")):
         raise SettingsError(f"no tokenizer was found at {name}")
     import transformers
@@ -68,7 +70,7 @@ def _load(name: str, info: ModelInfo) -> Any:
     # It converts other files, and adds the tokens that only the configuration lists.
     source = pretrained(transformers.AutoTokenizer, name)
     require_usable(source, name)
-    return _checked(source.backend_tokenizer, name, info)
+    return _checked(source.backend_tokenizer, name, manifest)
 
 
 def _file(name: str, file: str) -> bytes | None:
@@ -83,13 +85,15 @@ def _file(name: str, file: str) -> bytes | None:
     return None
 
 
-def _checked(backend: Any, name: str, info: ModelInfo) -> Any:
-    """With the tokens that encoding added. The manifest's digest needs the whole model loaded."""
+def _checked(backend: Any, name: str, manifest: _Encoded) -> Any:
+    """With the tokens that encoding added."""
+    info = manifest.model
     backend.add_special_tokens(sorted(info.added_tokens, key=info.added_tokens.__getitem__))
     placeholders = {layout.token_id for layout in info.media.values() if layout.token_id >= 0}
     if (size := backend.get_vocab_size()) != info.vocab_size:
         raise SettingsError(f"{name} has {size:,} tokens, and this data {info.vocab_size:,}")
-    moved = any(backend.token_to_id(token) != number for token, number in info.added_tokens.items())
-    if moved or not placeholders <= backend.get_added_tokens_decoder().keys():
+    if not placeholders <= backend.get_added_tokens_decoder().keys():
         raise SettingsError(f"the special tokens of {name} have other ids than in this data")
+    if mismatch := vocabulary_mismatch(backend.get_vocab(), manifest):
+        raise SettingsError(f"{name} {mismatch}")
     return backend

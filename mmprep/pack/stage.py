@@ -158,6 +158,7 @@ class PackStage(Stage[ShardPlan, PackManifest]):
             cuts=plan.facts["cuts"],
             requires=self.model.requires(),
             model=self.model,
+            vocabulary=next(filter(None, (s.manifest.vocabulary for s in self.mixture)), None),
             validation=plan.facts["validation"],
         )
 

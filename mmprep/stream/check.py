@@ -9,7 +9,9 @@ from torch import nn
 from mmprep.errors import SettingsError
 from mmprep.format.batching import OBSTACLES
 from mmprep.format.layouts.base import NO_PLACEHOLDER, Comparison
+from mmprep.format.manifest import PackManifest
 from mmprep.format.model import ModelInfo
+from mmprep.format.vocabulary import vocabulary_mismatch
 from mmprep.models.families import FAMILIES, TEXT, family_named
 from mmprep.models.family import tile_comparisons
 from mmprep.models.isolation import batching_of, batching_with, config_of, decoder_of, thinker_of
@@ -45,6 +47,19 @@ def check_model(folder: str, info: ModelInfo, model: nn.Module, packed: bool = T
         raise SettingsError(
             f"some tokens of {info.name} attend to later ones, which {kernel} cannot do; "
             'load the model with attn_implementation="sdpa"'
+        )
+
+
+def check_tokenizer(folder: str, manifest: PackManifest, tokenizer: Any) -> None:
+    inner = tokenizer if hasattr(tokenizer, "get_vocab") else getattr(tokenizer, "tokenizer", None)
+    if inner is None:
+        raise SettingsError(
+            f"check takes a tokenizer or a processor, not {type(tokenizer).__name__}"
+        )
+    if mismatch := vocabulary_mismatch(inner.get_vocab(), manifest):
+        raise SettingsError(
+            f"{folder} was encoded for {manifest.model.name}, and this tokenizer {mismatch}. Load "
+            "the one that `mmprep export` saves, or encode again with this one as --model"
         )
 
 

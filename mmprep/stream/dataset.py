@@ -94,14 +94,20 @@ class PackedDataset(Dataset[Pack]):
         names = sources_in(self.manifest, self.subset) if self.source is None else [self.source]
         return {name: self.counted_once(name) for name in names}
 
-    def check(self, model: torch.nn.Module, *, packed: bool = True) -> None:
+    def check(self, model: torch.nn.Module, tokenizer: Any = None, *, packed: bool = True) -> None:
         """Refuses a model of another family, vocabulary or media geometry than the shards'.
 
         Also one whose kernel cannot serve them, or that would mix the documents of a packed row.
+        Only its `tokenizer`, or its processor, can tell two vocabularies of one size apart.
         """
-        from mmprep.stream.check import check_model  # The families import the decoders.
+        from mmprep.stream.check import (
+            check_model,
+            check_tokenizer,
+        )  # The families import the decoders.
 
         check_model(self.folder, self.manifest.model, model, packed)
+        if tokenizer is not None:
+            check_tokenizer(self.folder, self.manifest, tokenizer)
 
     def _subset(self, name: str) -> list[File]:
         subsets = {"train": self.manifest.parts, "validation": self.manifest.validation_shards()}
