@@ -24,6 +24,7 @@ from mmprep.format.encoded import (
     part_name,
     record_key,
 )
+from mmprep.format.identity import identity_of
 from mmprep.format.manifest import (
     MANIFEST,
     EncodeManifest,
@@ -188,7 +189,8 @@ class EncodeStage(Stage[EncodePart, EncodeManifest]):
         with out.open(name) as tar:
             for sample in _read_ahead(samples):
                 for document in out.attempt(sample, self._encode) or ():
-                    index.append(document.write(tar, record_key(part.number, len(index))))
+                    key = record_key(part.number, len(index))
+                    index.append(document.write(tar, key, identity_of(sample)))
                     measure(out.receipt.tally.lengths, document)
             end_tar(tar)
         if index:

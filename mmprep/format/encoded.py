@@ -41,6 +41,8 @@ class IndexRow(Origin):
     head_size: int
     """The bytes before the media: `meta.json` and the token arrays."""
     size: int
+    identity: int | None = None
+    """Its sample's `identity_of`. Older indexes lack the column."""
 
 
 _SCHEMA = pa.schema(
@@ -59,6 +61,7 @@ _SCHEMA = pa.schema(
         "offset": pa.int64(),
         "head_size": pa.int64(),
         "size": pa.int64(),
+        "identity": pa.uint32(),
     }
 )
 
@@ -93,7 +96,7 @@ class EncodedDocument:
         targets = int(np.count_nonzero(arrays["labels"] != IGNORE))
         return cls(meta, list(tokens.values()), tensors, len(arrays["input_ids"]), targets)
 
-    def write(self, tar: storage.Writer, key: str) -> IndexRow:
+    def write(self, tar: storage.Writer, key: str, identity: int | None = None) -> IndexRow:
         offset, document, media = tar.size, self.meta.documents[0], self.meta.media
         write_head(tar, key, self.meta, self.tokens)
         head_size = tar.size - offset
@@ -113,6 +116,7 @@ class EncodedDocument:
             offset=offset,
             head_size=head_size,
             size=tar.size - offset,
+            identity=identity,
         )
 
 
@@ -164,4 +168,5 @@ def dump_index(rows: Sequence[IndexRow]) -> memoryview:
 def read_index(folder: str, part: File, columns: list[str], listed: File | None = None) -> pa.Table:
     """Given the manifest's entry for the index, all its bytes are checked."""
     path = storage.join(folder, index_name(part.name))
-    return read_table(path, columns, part.count, read_listed(folder, listed) if listed else None)
+    data = read_listed(folder, listed) if listed else None
+    return read_table(path, columns, part.count, data, optional=["identity"])

@@ -62,12 +62,19 @@ def open_table(path: str, data: bytes | None = None) -> Iterator[pq.ParquetFile]
 
 
 def read_table(
-    path: str, columns: list[str], rows: int | None = None, data: bytes | None = None
+    path: str,
+    columns: list[str],
+    rows: int | None = None,
+    data: bytes | None = None,
+    optional: Collection[str] = (),
 ) -> pa.Table:
-    """Of a table that a stage wrote. `rows` are as many as its manifest lists."""
+    """Of a table that a stage wrote. `rows` are as many as its manifest lists.
+
+    An `optional` column is left out if the table lacks it.
+    """
     with open_table(path, data) as file:
         table = file.read(columns, use_threads=False)
-        require_shape(path, table, columns, rows)
+        require_shape(path, table, [name for name in columns if name not in optional], rows)
     return table
 
 

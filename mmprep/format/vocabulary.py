@@ -8,13 +8,13 @@ import msgspec
 from mmprep.format.manifest import EncodeManifest, PackManifest, digest
 
 
-class _Model(msgspec.Struct):
+class _TokenModel(msgspec.Struct):
     vocab: dict[str, int] | list[tuple[str, float]]
     """A unigram model lists its tokens, with their scores."""
 
 
 class _Definition(msgspec.Struct):
-    model: _Model
+    model: _TokenModel
     added_tokens: list[dict[str, Any]]
 
 

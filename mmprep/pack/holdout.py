@@ -7,6 +7,7 @@ from itertools import chain
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from mmprep import storage
 from mmprep.errors import SettingsError
@@ -23,6 +24,8 @@ from mmprep.settings import suggest
 Links = tuple[Ints, Ints]
 """Documents, and a key of 64 bits beside each. Equal keys link their documents."""
 
+_FEW = 10
+"""Samples. A split that is no further from its share is not worth a note."""
 _ODD = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -123,7 +126,7 @@ def hold_out(
     values: Sequence[Links],
     notes: Counter[str],
 ) -> Ints:
-    """Whether each sample is drawn for validation: up to its input's share, in whole families."""
+    """Whether each sample is held out: if its family's lot is below its input's share."""
     trained = {
         n: source for n, source in enumerate(inputs) if source.weight and not source.held_out
     }
@@ -142,19 +145,28 @@ def hold_out(
     barred[
         family[catalogue.samples_of([n for numbers, share in pools if not share for n in numbers])]
     ] = 1
-    random = np.random.default_rng([settings.seed, 1])
+    lots = _lots(catalogue, family, values, settings.seed)
     for numbers, share in pools:
         if not (numbers and share):
             continue
         sizes = np.bincount(family[catalogue.samples_of(numbers)], minlength=len(held))
-        room = max(1, round(share * sizes.sum())) - sizes[held].sum()
-        waiting = random.permutation(len(sizes))
-        waiting = waiting[((sizes > 0) & ~held & ~barred)[waiting]]
-        while len(waiting := waiting[sizes[waiting] <= room]):
-            taken = waiting[sizes[waiting].cumsum() <= room]
-            held[taken], room, waiting = True, room - sizes[taken].sum(), waiting[len(taken) :]
-        if not sizes[held].any():
-            raise _nothing_held(share, [inputs[n].name for n in numbers], sizes[~barred])
+        eligible = (sizes > 0) & (sizes <= max(1, round(share * sizes.sum()))) & ~barred
+        drawn = eligible & (lots < share)
+        # By chance, a few families may all fall on one side.
+        if eligible.any() and not sizes[held | drawn].any():
+            drawn[np.where(eligible, lots, 1).argmin()] = True
+        elif drawn.sum() == np.count_nonzero(sizes) > 1:
+            drawn[np.where(drawn, lots, -1).argmax()] = False
+        held |= drawn
+        names, count = [inputs[n].name for n in numbers], int(sizes[held].sum())
+        if not count:
+            raise _nothing_held(share, names, sizes[~barred])
+        if abs(count - share * sizes.sum()) > max(_FEW, share * sizes.sum() / 2):
+            note = (
+                f"sample(s) of {', '.join(names)} held out, {count / sizes.sum():.1%} where "
+                f"--validation is {share:g}, as linked samples go together; --seed draws again"
+            )
+            notes[note] += count
     result: Ints = held[family] & catalogue.samples_of(list(trained))
     edges = catalogue.source_starts
     for number in (n for numbers, share in pools if share for n in numbers):
@@ -162,6 +174,40 @@ def hold_out(
             note = f"sample(s) of {inputs[number].name}, of which --validation drew none"
             notes[note] += edges[number + 1] - edges[number]
     return result
+
+
+def _lots(
+    catalogue: Catalogue, family: Ints, values: Sequence[Links], seed: int
+) -> NDArray[np.float64]:
+    """For each family a number from 0 to below 1, which no sample outside it can change.
+
+    It is drawn from the family's least value of a field, or else from its least identity. So a
+    patient or an image keeps its side when it gains samples.
+    """
+    starts = catalogue.starts(SAMPLE)[:-1]
+    keys = np.full(family.max() + 1, np.iinfo(np.uint64).max, np.uint64)
+    identities = np.concatenate(list(_identities(catalogue)))[starts]
+    np.minimum.at(keys, family, identities.astype(np.uint64) | np.uint64(1 << 63))
+    for documents, hashes in values:
+        np.minimum.at(keys, family[np.searchsorted(starts, documents)], hashes >> np.uint64(1))
+    keys ^= np.uint64(int(digest(seed)[:16], 16))
+    for _ in range(3):
+        keys *= _ODD
+        keys ^= keys >> np.uint64(32)
+    keys >>= np.uint64(11)
+    return keys / 2.0**53
+
+
+def _identities(catalogue: Catalogue) -> Iterator[Ints]:
+    """Of each part's documents. In older indexes, the file's name and the record stand in."""
+    for index in catalogue.indexes(["identity", "source", "record"]):
+        if "identity" in index.column_names and not index["identity"].null_count:
+            yield index["identity"].to_numpy()
+            continue
+        sources = index["source"].combine_chunks().dictionary_encode()
+        names = [name.rpartition("/")[2].encode() for name in sources.dictionary.tolist()]
+        files = np.array(list(map(storage.crc32, names)), np.uint32)
+        yield files[sources.indices] + index["record"].to_numpy().astype(np.uint32)
 
 
 def _nothing_held(share: float, names: Sequence[str], sizes: Ints) -> SettingsError:

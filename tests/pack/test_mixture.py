@@ -79,7 +79,7 @@ def test_validation_shares_no_sample_repeat_or_media_with_training(tmp_path):
         assert not keys(train) & keys(held)
     counts = manifest.counts
     assert (counts.kept, counts.emitted, counts.validation) == (200, len(train), len(held))
-    assert len(held) == 35, "five families of seven fit into a fifth of 200"
+    assert len(held) in range(7, 71, 7), "families of seven, and never the logo's sixty"
     assert manifest.validation.tokens == sum(len(d["labels"]) for d in held)
     assert len(PackedDataset(tmp_path / "out", subset="validation")) == manifest.validation.packs
 

@@ -105,9 +105,10 @@ def test_one_value_of_a_field_stays_on_one_side_across_inputs(root, tmp_path):
         {int(i) % 8 for name, i in side(tmp_path / inner) if name != "test"}
         for inner in ("", "validation")
     )
-    assert len(held) == 2
+    assert 0 < len(held) < 8
     assert not train & held
     assert manifest.notes["sample(s) without 'case.patient', grouped by their media alone"] == 5
+    assert any("% where --validation is 0.3" in note for note in manifest.notes), "six of eight"
 
 
 def test_an_input_that_the_split_misses_is_named(root, tmp_path):
@@ -121,9 +122,9 @@ def test_each_input_can_have_a_share_and_a_field_and_gets_packs_of_its_own(root,
     b = Input.open(f"{root}/b", validation=0.25, validation_by="case.patient")
     pack([a, b, root / "test"], tmp_path, seq_len=64)
     held = tmp_path / "validation"
-    assert [len(side(held, name)) for name in ("a", "b", "test")] == [36, 10, 0]
+    assert [len(side(held, name)) for name in ("a", "b", "test")] == [33, 20, 0]
     assert not {("a", i) for i in "123"} & set(side(held)), "test trains on their images"
-    assert len({int(i) % 8 for _, i in side(held, "b")}) == 2
+    assert len({int(i) % 8 for _, i in side(held, "b")}) == 4
     assert all(len({d["source"] for d in documents([row])}) == 1 for row in read_tars(held))
 
 
