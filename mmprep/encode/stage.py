@@ -181,7 +181,7 @@ class EncodeStage(Stage[EncodePart, EncodeManifest]):
     def run(self, part: EncodePart, out: PartOutput) -> None:
         with reading({self.folder: self._digest}):
             table = part.table
-            data = table and _table(self.folder, table.name, table.size, table.crc32)
+            data = _table(self.folder, table.name, table.size, table.crc32) if table else None
             self._write(part, read_samples(part.path, part.rows, data), out)
 
     def _write(self, part: EncodePart, samples: Iterable[Sample], out: PartOutput) -> None:

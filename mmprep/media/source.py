@@ -89,7 +89,7 @@ def changed_since_ingest(source: Media) -> BadSample:
 def media_digest(file: IO[bytes]) -> str:
     """Of all its bytes: the `digest` of media that ingest moves."""
     file.seek(0)
-    return hashlib.file_digest(file, "sha256").hexdigest()[:32]  # type: ignore[arg-type]
+    return str(hashlib.file_digest(file, "sha256").hexdigest()[:32])  # type: ignore[call-overload]
 
 
 def _moved_digest(source: Media, file: BinaryIO, size: int) -> str:
