@@ -3,7 +3,8 @@
 import os.path
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -21,6 +22,7 @@ from mmprep.ingest.inputs import Given, InputFiles
 from mmprep.ingest.inputs.indexes import IndexExpander
 from mmprep.ingest.locate.advice import advise
 from mmprep.ingest.locate.paths import (
+    Awaited,
     MediaLocator,
     MediaReference,
     index_names,
@@ -65,6 +67,9 @@ class IngestStage(Stage[IngestPart, IngestManifest]):
         expander = IndexExpander(settings, self.rules, wanted)
         self._given = InputFiles.of(files, settings)
         self.sources = expander.sources(self._given.files)
+        if self._given.unfetched and self._looks_at_media():
+            self._given.fetch_all()
+            self.sources = expander.sources(self._given.files)
         _require_columns(self.sources, "--column", wanted)
         _require_columns(self.sources, "--keep", builder.keep.values())
         self.recaptions = recaptions(self.sources, settings.recaption)
@@ -80,13 +85,40 @@ class IngestStage(Stage[IngestPart, IngestManifest]):
         self.locations = remote_locations(folders, settings.allow_remote)
         self.names = {group: index_names(group) for group in roots}
 
+    def _looks_at_media(self) -> bool:
+        """Whether the media must be there before a part is run."""
+        rooted = any(
+            s.container == "lhotse" or s.name not in self._given.files for s in self.sources
+        )
+        return bool(rooted or self.settings.by_name or self.settings.dedup)
+
+    def prepare(self) -> None:
+        if self.settings.limit and self._given.unfetched:
+            self._fetched(self.plan().parts)
+            self._given.unfetched = []
+        self._given.fetch_all()
+
+    def _fetched(self, parts: Sequence[IngestPart]) -> Sequence[IngestPart]:
+        """The same parts, once the Hub's media that they name is here."""
+
+        def locate(awaited: Awaited) -> None:
+            for part in parts:
+                locator = replace(self._locator(part), check=True, awaited=awaited)
+                for reference in (r for _, listed in self._references(part) for r in listed):
+                    if reference.data is None:
+                        with suppress(BadSample):  # The run itself will reject it.
+                            locator.locate(reference)
+
+        self._given.fetch_named(locate)
+        return parts
+
     def plan(self) -> StagePlan[IngestPart]:
         check = partial(require_somewhere, self._lookups)
         plan = plan_parts(self.sources, self.fraction, self.settings.limit, check)
         if self.settings.dedup:
             plan.parts = mark_repeats(plan.parts, self._parser, self._locator)
         plan.tally.notes.update(self._given.notes)
-        plan.sample = partial(sample_parts, plan.parts)
+        plan.sample = lambda many: self._fetched(sample_parts(plan.parts, many))
         return plan
 
     def inputs(self) -> dict[str, Any]:

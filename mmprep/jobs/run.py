@@ -106,7 +106,9 @@ def _prepared(
     started, options, root = time.monotonic(), options or RunOptions(), storage.absolute(output)
     if storage.file_size(root) is not None:
         raise SettingsError(f"the output {output} is a file; name a folder")
-    plan = plan or stage.plan()
+    if plan is None:
+        stage.prepare()
+        plan = stage.plan()
     with _engine(options, len(plan.parts), stage.worker_imports) as engine:
         job = Job.of(stage)
         stamp = digest([structs.replace(job, versions={}), plan.digest(), __version__])

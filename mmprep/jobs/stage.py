@@ -83,6 +83,9 @@ class Stage(ABC, Generic[P, M]):
     def inputs(self) -> dict[str, Any]:
         """Digests of all that it reads. May be slow: workers start up meanwhile."""
 
+    def prepare(self) -> None:
+        """Fetch what a whole run needs. A trial goes without: its plan's `sample` fetches."""
+
     def versions(self) -> dict[str, str]:
         """By path, for each file whose digest covers only some of its bytes."""
         return {}

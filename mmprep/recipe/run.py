@@ -88,6 +88,7 @@ def _run_all(
         # `run_stage` would find the same, but only after planning and starting its workers.
         is_current = statuses[folder].action == "keep" and not OutputFolder(folder).is_untidy()
         if is_current and not options.strict:
+            stage.prepare()  # The next stage may need media that has left the Hub's cache.
             progress.finished(folder, read_any_manifest(folder), None)
         else:
             run_stage(stage, folder, options, progress, keep_current=True)

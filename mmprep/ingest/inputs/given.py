@@ -4,9 +4,9 @@ import os
 import shutil
 import tempfile
 import weakref
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain, groupby, islice
 from typing import IO, Any
 
@@ -24,14 +24,18 @@ from mmprep.ingest.inputs.splits import (
     held_out_among,
     is_saved,
 )
+from mmprep.ingest.locate.paths import Awaited
+from mmprep.ingest.readers.containers import annotation_suffix
 from mmprep.ingest.readers.spooled import write_records
 from mmprep.ingest.settings import IngestSettings
+from mmprep.ingest.values import kind_of, suffix_of
 from mmprep.settings import Inapplicable
 
 Given = str | os.PathLike[str] | Iterable[Any]
 """A file, folder, glob or Hub dataset, several of those, or the records themselves."""
 RECORDS = "<records>"
 """The source of records that came from Python."""
+_RECORD_FILES = ("json", "jsonl", "ndjson", "csv", "tsv", "parquet", "arrow")
 
 
 @dataclass
@@ -41,6 +45,7 @@ class InputFiles:
     files: dict[str, FileLocation]
     """By the name that records' origins give."""
     notes: dict[str, int]
+    unfetched: list[hub.HubMedia] = field(default_factory=list)
 
     @classmethod
     def of(cls, given: Given, settings: IngestSettings) -> "InputFiles":
@@ -62,6 +67,26 @@ class InputFiles:
         with inputs._copy(RECORDS, storage.absolute(""), settings) as file:
             write_records(map(storable, islice(chain(first, rows), most)), file)
         return inputs
+
+    def fetch_all(self) -> None:
+        for media in self.unfetched:
+            media.snapshot.fetch(media.files)
+        self.unfetched = []
+
+    def fetch_named(self, locate: Callable[[Awaited], None]) -> None:
+        """Only the media that `locate` asks for."""
+        wanted: list[set[str]] = [set() for _ in self.unfetched]
+
+        def awaited(path: str, is_video: bool) -> bool:
+            found = [media.at(path, is_video) for media in self.unfetched]
+            for files, more in zip(wanted, found, strict=True):
+                files.update(more)
+            return any(found)
+
+        if self.unfetched:
+            locate(awaited)
+        for media, files in zip(self.unfetched, wanted, strict=True):
+            media.snapshot.fetch(sorted(files))
 
     @contextmanager
     def _copy(self, name: str, folder: str, settings: IngestSettings) -> Iterator[IO[bytes]]:
@@ -123,20 +148,35 @@ class InputFiles:
             if listed > len(files):
                 note = f"file(s) of {snapshot.repository} beyond --limit, not fetched or counted"
                 self.notes[note] = listed - len(files)
-        roots = tuple(map(snapshot.media_root, settings.media_root))
-        if not roots:
-            snapshot.fetch_media_beside(files)
         snapshot.fetch_tables_beside(files)
         paths = dict(zip(files, snapshot.fetch(files), strict=True))
+        top = os.path.normpath(paths[files[0]].removesuffix(files[0]))
+        rooted = [snapshot.media_root(root, top) for root in settings.media_root]
+        roots = tuple(root for root, _ in rooted)
+        beside = {f for _, under in rooted for f in under} or set(
+            () if roots else snapshot.media_beside(files)
+        )
+        loose = set(filter(kind_of, beside)) if _name_their_media(paths.values()) else set()
+        snapshot.fetch(sorted(beside - loose))
+        if loose:
+            self.unfetched.append(hub.HubMedia(snapshot, top, sorted(loose)))
         if settings.format != "text" and (media := captions.among(list(paths.values()))):
             self._add_captioned(snapshot.url("*"), media, settings)
             self._note(f"of {snapshot.repository} without media, not read", media.unread)
             taken = media.paths()
             paths = {file: path for file, path in paths.items() if path not in taken}
         for file, path in paths.items():
-            folder, top = os.path.dirname(path), os.path.normpath(path.removesuffix(file))
+            folder = os.path.dirname(path)
             file_roots = roots or tuple(dict.fromkeys((folder, top)))
             self.files[snapshot.url(file)] = FileLocation(path, folder, file_roots)
+
+
+def _name_their_media(paths: Collection[str]) -> bool:
+    """Unlike caption files, which are paired with the media that is found beside them."""
+    jsons = [path for path in paths if suffix_of(path) == "json"]
+    if jsons[1:] and captions.describes_media_beside(jsons[0]):
+        return False
+    return all(annotation_suffix(path) in _RECORD_FILES for path in paths)
 
 
 def _member(name: str) -> IO[bytes]:

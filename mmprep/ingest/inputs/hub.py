@@ -2,6 +2,7 @@
 
 import os.path
 import re
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -85,8 +86,8 @@ class HubSnapshot:
                     return files[:taken]
         return files
 
-    def fetch_media_beside(self, annotations: Sequence[str]) -> None:
-        """Fetch the media files under the annotations' folders, or all if none lies there."""
+    def media_beside(self, annotations: Sequence[str]) -> list[str]:
+        """The media files under the annotations' folders, or all if none lies there."""
         naming = [
             file
             for file in annotations
@@ -94,7 +95,7 @@ class HubSnapshot:
         ]
         media = [file for file in self.files if naming and kind_of(file)]
         folders = tuple({os.path.join(os.path.dirname(file), "") for file in naming})
-        self.fetch([file for file in media if file.startswith(folders)] or media)
+        return [file for file in media if file.startswith(folders)] or media
 
     def fetch_tables_beside(self, annotations: Sequence[str]) -> None:
         """Fetch the transcripts and segments that Kaldi's lists are read with."""
@@ -102,16 +103,41 @@ class HubSnapshot:
         tables = {os.path.join(folder, n) for folder in folders for n in (TRANSCRIPTS, SEGMENTS)}
         self.fetch([file for file in self.files if file in tables])
 
-    def media_root(self, root: str) -> str:
-        """A folder or a zip archive of this dataset is fetched. Any other root stays as it is."""
-        top = f"hf://datasets/{self.repository}/"
-        if not (inner := root + "/").startswith(top):
-            return root
-        inner = inner.removeprefix(top)
+    def media_root(self, root: str, top: str) -> tuple[str, list[str]]:
+        """Where a folder or a zip archive of this dataset lies in its cached `top`, and its files.
+
+        Any other root stays as it is.
+        """
+        url = f"hf://datasets/{self.repository}/"
+        if not (inner := root + "/").startswith(url):
+            return root, []
+        inner = inner.removeprefix(url)
         files = [f for f in self.files if f.startswith(inner) or inner.startswith(f + "/")]
         if not files:
             raise SettingsError(f"--media-root {root} is not in the dataset; correct it")
-        return os.path.normpath(self.fetch(files)[0].removesuffix(files[0]) + inner)
+        return os.path.normpath(os.path.join(top, inner)), files
+
+
+@dataclass
+class HubMedia:
+    """Loose media files that are not fetched yet, since a trial needs only a few of them."""
+
+    snapshot: HubSnapshot
+    top: str
+    """The snapshot's folder in the cache."""
+    files: list[str]
+    """Sorted."""
+
+    def at(self, path: str, is_video: bool) -> list[str]:
+        """Those that will lie at a local path: one file, or the frames in a video's folder."""
+        path = os.path.normpath(path)
+        if not path.startswith(top := os.path.join(self.top, "")):
+            return []
+        name = path.removeprefix(top)
+        if self.files[(first := bisect_left(self.files, name)) : first + 1] == [name]:
+            return [name]
+        start, stop = (bisect_left(self.files, name + end) for end in "/0")  # "0" follows "/".
+        return self.files[start:stop] if is_video else []
 
 
 def _listing(repository: str, revision: str) -> tuple[str, list[str]]:

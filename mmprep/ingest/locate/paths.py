@@ -3,7 +3,7 @@
 import os.path
 import re
 import unicodedata
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from urllib.parse import unquote
@@ -17,6 +17,8 @@ from mmprep.sample import Audio, Media, Video
 from mmprep.storage import is_remote
 
 RedirectRule = tuple[str, str]
+Awaited = Callable[[str, bool], bool]
+"""Whether media is yet to be fetched to a path, given also whether that may be a folder."""
 
 _FILE_URL = re.compile(r"(?i)file:(?://(?:localhost)?)?(?:/(?=[a-z]:))?")
 _FULL = re.compile(r"/|[A-Za-z]:/|[A-Za-z][A-Za-z0-9+.-]+://")
@@ -109,6 +111,7 @@ class MediaLocator:
     """With --by-name, the result of `index_names`."""
     locations: tuple[str, ...] = ()
     """The result of `remote_locations`."""
+    awaited: Awaited | None = None
     sizes: dict[str, int] = field(default_factory=dict, init=False)
     """The sizes of the files that have been found, by path."""
 
@@ -215,6 +218,8 @@ class MediaLocator:
         """Every look-up comes here, so that none asks for a URL that is not allowed."""
         if self.is_foreign(path):
             return False
+        if self.awaited and self.awaited(path, type(media) is Video):
+            return True
         if (size := storage.media_size(path)) is not None:
             self.sizes[path] = size
             return True

@@ -11,6 +11,10 @@ from huggingface_hub import constants
 
 from mmprep.errors import RunError, SettingsError
 from mmprep.ingest.inputs.splits import configs_in, data_files
+from mmprep.ingest.settings import IngestSettings
+from mmprep.ingest.stage import IngestStage
+from mmprep.jobs.progress import Progress
+from mmprep.jobs.run import run_trial
 from tests.support.hub import NAME, serving
 from tests.support.pipeline import contents, ingest
 from tests.support.samples import content, printed
@@ -164,6 +168,28 @@ def test_a_folder_of_media_comes_with_its_metadata(hub, tmp_path):
     ingest(NAME, tmp_path / "out")
     assert content(printed(tmp_path / "out")[0]["messages"][0]["content"][0]) == b"pixels"
     assert hub.fetched == {"train/metadata.jsonl", "train/a.jpg"}
+
+
+@pytest.mark.parametrize(
+    ("folder", "settings"),
+    [("", {}), ("", {"check_media": False}), ("media/", {"media_root": f"{NAME}/media"})],
+)
+def test_a_limit_fetches_only_the_media_of_its_records(folder, settings, hub, tmp_path):
+    named = [{"image": "./0.jpg"}, {"video": "clip"}, {"image": "2.jpg"}]
+    lines = "\n".join(json.dumps({**media, "text": "A cat."}) for media in named)
+    used = [folder + name for name in ("0.jpg", "clip/0.png", "clip/1.png")]
+    unused = [folder + name for name in ("2.jpg", "clip.2/0.png", "clip2/0.png")]
+    hub.push({"train.jsonl": lines, **{name: name for name in used + unused}})
+    assert ingest(NAME, tmp_path / "out", limit=2, **settings).counts.kept == 2
+    assert hub.fetched == {"train.jsonl", *used}
+    assert ingest(NAME, tmp_path / "all", **settings).counts.kept == 3
+
+
+def test_a_dry_run_fetches_only_the_media_that_it_tries(hub, tmp_path):
+    lines = "\n".join(json.dumps({"image": f"{i}.jpg", "text": "A cat."}) for i in range(90))
+    hub.push({"train.jsonl": lines, **{f"{i}.jpg": str(i) for i in range(90)}})
+    manifest, _ = run_trial(IngestStage(NAME, IngestSettings()), str(tmp_path / "t"), 3, Progress())
+    assert (manifest.counts.kept, len(hub.fetched - {"train.jsonl"})) == (3, 3)
 
 
 def test_a_script_is_never_run_but_its_converted_copy_is_read(hub, tmp_path):
