@@ -202,7 +202,7 @@ exclude_ids: [data/all.txt, more=data/more.txt]
         for row in read_tars(tmp_path / "out" / "shards" / "validation")
         for document in row["meta.json"]["documents"]
     ]
-    assert sorted(name for name, _ in set(held)) == ["more.jsonl"] + ["test.jsonl"] * 4
+    assert sorted(name for name, _ in set(held)) == ["more.jsonl"] * 2 + ["test.jsonl"] * 4
 
     (data / "text.txt").write_text("1")
     assert run_here(tmp_path / "r.yaml")[1] == ["pack"]
