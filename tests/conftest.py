@@ -96,5 +96,6 @@ def mixed(tmp_path_factory, standin):
 @pytest.fixture(scope="session")
 def mixed_shards(mixed):
     """Aligned for zigzag over four ranks, with a validation split."""
-    pack(mixed, mixed.parent / "shards", seq_len=128, align=8, validation=0.25, shard_mb=0.3)
+    split = {"validation": 0.25, "seed": 8}  # Each side gets text, images and video.
+    pack(mixed, mixed.parent / "shards", seq_len=128, align=8, shard_mb=0.3, **split)
     return mixed.parent / "shards"

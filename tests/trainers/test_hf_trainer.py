@@ -24,7 +24,7 @@ pytestmark = pytest.mark.slow
 @pytest.fixture(scope="module")
 def uneven(mixed):
     """Too few packs for the last step."""
-    assert pack(mixed, mixed.parent / "uneven", seq_len=144, validation=0.25).packs == 7
+    assert pack(mixed, mixed.parent / "uneven", seq_len=144, validation=0.25, seed=8).packs == 7
     return mixed.parent / "uneven"
 
 
