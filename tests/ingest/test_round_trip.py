@@ -26,7 +26,8 @@ def random_sample(draw, number, folder):
         return "".join(draw.choices(WORDS, k=draw.randrange(4)))
 
     def file(kind, **fields):
-        place = maybe({"offset": 2, "size": 3, "digest": maybe("abc")}, {})
+        known = maybe({"digest": "abc"}, {"crc32": 7})
+        place = maybe({"offset": 2, "size": 3, **known}, {})
         return kind(str(folder / draw.choice(FILES)), **place, **fields)
 
     def part():
