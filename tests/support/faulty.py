@@ -55,4 +55,5 @@ class Faulty(IngestStage):
         with out.open(name := f"samples-{part.number}.parquet") as file:
             for number, line in enumerate(lines, 1):
                 file.write(out.attempt(Sample(line, source, number, []), work) or b"")
-        out.list_part(name, file, len(lines))
+        if kept := out.receipt.tally.kept:
+            out.list_part(name, file, kept)
