@@ -2,10 +2,10 @@
 
 import os
 from collections import deque
-from collections.abc import Iterable, Iterator
-from functools import cached_property
+from collections.abc import Container, Iterable, Iterator
+from functools import cached_property, lru_cache
 from importlib.util import find_spec
-from itertools import islice
+from itertools import islice, product
 from typing import TYPE_CHECKING, Any
 
 from msgspec import structs
@@ -16,20 +16,36 @@ from mmprep.encode.plan import EncodePart, plan_encoding
 from mmprep.encode.sample import encode_sample
 from mmprep.encode.settings import EncodeSettings
 from mmprep.errors import BadSample, SettingsError
-from mmprep.format.encoded import EncodedDocument, IndexRow, dump_index, index_name
+from mmprep.format.encoded import (
+    EncodedDocument,
+    IndexRow,
+    dump_index,
+    index_name,
+    part_name,
+    record_key,
+)
+from mmprep.format.identity import identity_of
 from mmprep.format.manifest import (
+    MANIFEST,
     EncodeManifest,
+    File,
     IngestManifest,
     Manifest,
     digest,
+    read_listed,
     read_manifest,
+    reading,
     require_whole,
 )
 from mmprep.format.records import end_tar
+from mmprep.format.rejects import Reject
 from mmprep.format.samples import read_media_counts, read_samples
+from mmprep.format.tables import read_table
+from mmprep.format.vocabulary import vocabulary_digest, vocabulary_in
 from mmprep.jobs.output import PartOutput
 from mmprep.jobs.stage import Stage, StagePlan
 from mmprep.jobs.tally import Totals
+from mmprep.media.source import changed_since_ingest
 from mmprep.models.budgets import Budgets
 from mmprep.models.model import Model
 from mmprep.sample import Sample
@@ -70,6 +86,10 @@ class EncodeStage(Stage[EncodePart, EncodeManifest]):
         self.samples = read_manifest(samples, IngestManifest)
         self.folder = storage.absolute(samples)
         require_whole(self.folder, self.samples)
+        self._digest = self.samples.digest()
+        annotations = self.samples.inputs.get("annotations", ())
+        self._annotations: dict[str, str] = {name: known for name, known, *_ in annotations}
+        self._changed: dict[str, bool] = {}
         self._locations = (storage.join(self.folder, ""), *self.samples.locations)
         settings.refuse(settings.inapplicable())
         self.settings = settings.resolved(os.getcwd())
@@ -100,8 +120,7 @@ class EncodeStage(Stage[EncodePart, EncodeManifest]):
         return plan_encoding(self.folder, self.samples, settings.seed, settings.limit, remedy)
 
     def inputs(self) -> dict[str, Any]:
-        checkpoint = self.encoder.info.identity()
-        return {"samples": self.samples.digest(), "checkpoint": digest(checkpoint)}
+        return {"samples": self._digest, "checkpoint": digest(self.encoder.info.identity())}
 
     def relabelled(self, old: Manifest) -> EncodeManifest | None:
         """If only budgets differ, and they are for media that the samples do not have."""
@@ -125,6 +144,30 @@ class EncodeStage(Stage[EncodePart, EncodeManifest]):
             return None
         return structs.replace(old, settings=settings, inputs=inputs, model=new)
 
+    def may_be_mended(self, output: str, rejects: Iterable[Reject]) -> bool:
+        """Only if a file is back or newer, since most large datasets have a few bad ones."""
+        reasons = {(reject.source, reject.record): reject.reason for reject in rejects}
+        manifests = [storage.join(folder, MANIFEST) for folder in (self.folder, output)]
+        for sample in self._samples_from(reasons.keys()):
+            paths = [file.path for file in sample.files()]
+            if not all(map(self._is_allowed, paths)):
+                continue
+            if reasons[sample.source, sample.record] == "missing_media":
+                if all(map(storage.exists, paths)):
+                    return True
+            elif any(storage.changed_after(*pair) for pair in product(paths, manifests)):
+                return True
+        return False
+
+    def _samples_from(self, origins: Container[tuple[str, int]]) -> Iterator[Sample]:
+        for part in self.samples.parts:
+            table = read_table(path := storage.join(self.folder, part.name), ["source", "record"])
+            listed = zip(table["source"].to_pylist(), table["record"].to_pylist(), strict=True)
+            yield from read_samples(path, [n for n, pair in enumerate(listed) if pair in origins])
+
+    def _is_allowed(self, path: str) -> bool:
+        return not storage.is_remote(path) or storage.lies_under(path, self._locations)
+
     def _kinds(self) -> set[str]:
         """Of media, as the model will see them."""
         paths = [storage.join(self.folder, part.name) for part in self.samples.parts if part.count]
@@ -133,11 +176,18 @@ class EncodeStage(Stage[EncodePart, EncodeManifest]):
         return kinds | {"video"} if "image" in kinds and self.settings.image_as_video else kinds
 
     def run(self, part: EncodePart, out: PartOutput) -> None:
-        name, index = f"part-{part.number:06d}.tar", list[IndexRow]()
+        with reading({self.folder: self._digest}):
+            table = part.table
+            data = _table(self.folder, table.name, table.size, table.crc32) if table else None
+            self._write(part, read_samples(part.path, part.rows, data), out)
+
+    def _write(self, part: EncodePart, samples: Iterable[Sample], out: PartOutput) -> None:
+        name, index = part_name(part.number), list[IndexRow]()
         with out.open(name) as tar:
-            for sample in _read_ahead(read_samples(part.path, part.rows)):
+            for sample in _read_ahead(samples):
                 for document in out.attempt(sample, self._encode) or ():
-                    index.append(document.write(tar, f"{part.number:06d}-{len(index):06d}"))
+                    key = record_key(part.number, len(index))
+                    index.append(document.write(tar, key, identity_of(sample)))
                     measure(out.receipt.tally.lengths, document)
             end_tar(tar)
         if index:
@@ -146,22 +196,40 @@ class EncodeStage(Stage[EncodePart, EncodeManifest]):
 
     def _encode(self, sample: Sample, notes: set[str]) -> list[EncodedDocument]:
         for file in sample.files():
-            if storage.is_remote(file.path) and not storage.lies_under(file.path, self._locations):
+            if not self._is_allowed(file.path):
                 raise BadSample(
                     "remote_media", f"{file.path[:200]} is a URL; ingest again with --allow-remote"
                 )
+            # The first release kept no checksums of a tar's members, only the digest of the tar.
+            if file.path == sample.source and file.crc32 is None and self._has_changed(file.path):
+                raise changed_since_ingest(file)
         compact = self.settings.store == "compact"
         if not isinstance(self.encoder, Model):
             return self.encoder.encode(sample, notes, compact)
         return encode_sample(sample, self.encoder, notes, self.settings.seed, compact)
+
+    def _has_changed(self, tar: str) -> bool:
+        if tar not in self._changed:
+            known = self._annotations.get(tar) if storage.file_size(tar) else None
+            self._changed[tar] = bool(known) and known != storage.content_digest(tar, True)
+        return self._changed[tar]
 
     def remarks(self, totals: Totals, probe: bool) -> list[str]:
         model = self.encoder
         return describe(totals.lengths, model, probe) if isinstance(model, Model) else []
 
     def finish(self, plan: StagePlan[EncodePart], **common: Any) -> EncodeManifest:
-        info = self.encoder.info
+        encoder, info = self.encoder, self.encoder.info
+        if isinstance(encoder, Model):
+            ids = vocabulary_in(encoder.tokenizer.definition)
+            common["vocabulary"] = vocabulary_digest(ids, info.vocab_size)
         return EncodeManifest(**common, requires=info.requires(), model=info)
+
+
+@lru_cache(1)
+def _table(folder: str, name: str, size: int, crc32: int) -> bytes:
+    """Kept, since a worker's next part mostly comes from the same table."""
+    return read_listed(folder, File(name, size, crc32))
 
 
 def _read_ahead(samples: Iterable[Sample]) -> Iterator[Sample]:

@@ -1,11 +1,13 @@
 """`manifest.json`: written last, so its presence means that a folder is finished."""
 
 import hashlib
-from functools import partial
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import lru_cache, partial
 from typing import Any, TypeVar
 
 import msgspec
-from msgspec import Struct, field
+from msgspec import UNSET, Struct, UnsetType, field
 
 from mmprep import storage
 from mmprep.errors import RunError, SettingsError
@@ -13,6 +15,8 @@ from mmprep.format.model import BATCHING, LAYOUT, TOKEN_ARRAYS, ModelInfo
 
 FORMAT = 1
 MANIFEST = "manifest.json"
+REMAKE = "restore it, or delete it and run the command that made it again with --overwrite"
+"""The fix for a damaged file. Unless it is deleted, a recipe takes its folder for current."""
 _ASKED_SINGLY = 4
 PAGES, CHANNELS = "image-pages", "audio-channels"
 """Samples choose a page or a channel, or list channels. An older release would show others."""
@@ -55,6 +59,9 @@ class Manifest(Struct, kw_only=True, tag_field="stage"):
     settings: dict[str, Any]
     inputs: dict[str, Any]
     """Digests of what was read. With the settings, they decide whether the folder is current."""
+    versions: dict[str, str] | UnsetType = UNSET
+    """Of the input files that are too large to digest whole. They decide that too, but are no
+    part of `digest`: if a touched file gives the same samples, the next stage stays current."""
     counts: Counts
     reasons: dict[str, int]
     """Rejected records, by reason."""
@@ -71,14 +78,35 @@ class Manifest(Struct, kw_only=True, tag_field="stage"):
         """Identifies the content, wherever the folder lies."""
         return digest([self.inputs, self.parts])
 
+    def contradiction(self) -> str | None:
+        """It has no checksum of its own, but says twice what readers depend on."""
+        if any(part.count is None or part.count < 1 for part in self.parts):
+            return "a part has no count"
+        return None
+
+    def _listed(self) -> int:
+        return sum(part.count or 0 for part in self.parts)
+
 
 class IngestManifest(Manifest, kw_only=True, tag="ingest"):
     locations: list[str] = []
     """How the URLs of media begin that the user has allowed to be read."""
 
+    def contradiction(self) -> str | None:
+        if self._listed() != self.counts.kept:
+            return f"its parts count {self._listed():,} samples, not {self.counts.kept:,}"
+        return super().contradiction()
+
 
 class EncodeManifest(Manifest, kw_only=True, tag="encode"):
     model: ModelInfo
+    vocabulary: str | None = None
+    """A digest of each id's token. Generation data and older folders have none."""
+
+    def contradiction(self) -> str | None:
+        if not self.counts.kept <= self._listed() <= 2 * self.counts.kept:  # A pair is two.
+            return f"its parts count {self._listed():,} documents for {self.counts.kept:,} samples"
+        return super().contradiction()
 
 
 class Source(Struct):
@@ -138,12 +166,23 @@ class PackManifest(Manifest, kw_only=True, tag="pack"):
     """No arrangement of these samples under these settings is fuller."""
     cuts: Cuts = field(default_factory=Cuts)
     model: ModelInfo
+    vocabulary: str | None = None
     sources: list[Source]
     validation: HeldOut | None = None
 
     def validation_shards(self) -> list[File]:
         """They are kept out of `parts`, so that no reader trains on them by mistake."""
         return [file for file in self.indexes if file.count is not None]
+
+    def contradiction(self) -> str | None:
+        held, sizes = self.validation_shards(), {file.name: file.size for file in self.indexes}
+        for shard in self.parts + held:
+            if sizes.get(f"{shard.name}.idx") != 8 * ((shard.count or 0) + 1):
+                return f"it lists no index for the {shard.count} packs of {shard.name}"
+        packs = self.packs + (self.validation.packs if self.validation else 0)
+        if (listed := self._listed() + sum(shard.count or 0 for shard in held)) != packs:
+            return f"its shards count {listed:,} packs, not {packs:,}"
+        return super().contradiction()
 
 
 class _FormatHeader(Struct):
@@ -210,12 +249,69 @@ def read_manifest(folder: str, kind: type[M]) -> M:
     return manifest
 
 
+def require_unchanged(folder: str, expected: str) -> None:
+    """Call it after reading from a folder whose manifest had this digest.
+
+    A stage removes the manifest before it touches a part, so that one file answers for them all.
+    """
+    if _digest_at(folder, storage.version_of(storage.join(folder, MANIFEST))) != expected:
+        raise RunError(
+            f"{folder} was replaced while it was being read; let the command that writes it "
+            "finish, then start again"
+        )
+
+
+@contextmanager
+def reading(digests: Mapping[str, str]) -> Iterator[None]:
+    """`require_unchanged` for each folder at the end, also to explain a failure."""
+
+    def check() -> None:
+        first = next(iter(digests))
+        list(storage.each(lambda entry: require_unchanged(*entry), digests.items(), first))
+
+    try:
+        yield
+    except (RunError, OSError):
+        check()
+        raise
+    check()
+
+
+@lru_cache(1024)
+def _digest_at(folder: str, version: str) -> str | None:
+    try:
+        return read_any_manifest(folder).digest()
+    except (SettingsError, FileNotFoundError):
+        return None
+
+
+def read_listed(folder: str, file: File) -> bytes:
+    """All of a file, checked against the manifest's entry for it."""
+    path = storage.join(folder, file.name)
+    try:
+        data = storage.read(path)
+    except FileNotFoundError:
+        raise RunError(f"{path} is gone; {REMAKE}") from None
+    if storage.crc32(data) != file.crc32:
+        raise RunError(f"{path} is damaged or was replaced: it fails its checksum; {REMAKE}")
+    return data
+
+
 def is_whole(folder: str, file: File) -> bool:
     return storage.file_size(storage.join(folder, file.name)) == file.size
 
 
+def require_consistent(folder: str, manifest: Manifest) -> None:
+    if problem := manifest.contradiction():
+        raise RunError(
+            f"{storage.join(folder, MANIFEST)} is damaged: {problem}; restore it, or run the "
+            "command that made it again with --overwrite"
+        )
+
+
 def require_whole(folder: str, manifest: Manifest) -> None:
     """Check that every listed file is there at its size. Reads no content."""
+    require_consistent(folder, manifest)
     files = manifest.parts + manifest.indexes
     listed = storage.sizes_in(folder) if len(files) > _ASKED_SINGLY else {}
     files = [file for file in files if listed.get(file.name) != file.size]

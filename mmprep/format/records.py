@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 
 from mmprep import storage
 from mmprep.errors import RunError
+from mmprep.format.manifest import REMAKE
 from mmprep.format.meta import Member, Meta
 
 BLOCK = 512
@@ -35,6 +36,10 @@ _BLANK_SUM = sum(_OWNER + _TIME + b" " * 8 + _KIND)
 def dump_meta(meta: Meta) -> bytes:
     rest = msgspec.json.encode(meta)[1:]
     return _CHECK % storage.crc32(rest) + rest
+
+
+def _checksum_in(meta: bytes | memoryview) -> int:
+    return int(bytes(meta[_CHECK_SIZE - 10 : _CHECK_SIZE - 2]), 16)
 
 
 def load_meta(data: bytes | memoryview) -> Meta | None:
@@ -94,11 +99,16 @@ class CopiedMember:
     offset: int
 
     def write(self, out: storage.Writer) -> None:
-        out.copy(self.path, self.offset, self.member.size, self.member.crc32)
+        self._require(out.copy(self.path, self.offset, self.member.size))
 
     def fetched(self) -> ArrayMember:
         data = storage.read_range(self.path, self.offset, self.member.size)
+        self._require(storage.crc32(data))
         return ArrayMember(self.member, b"", memoryview(data))
+
+    def _require(self, checksum: int) -> None:
+        if checksum != self.member.crc32:
+            raise _damaged(self.path, f"media tensor at byte {self.offset:,}")
 
 
 def fetched_together(members: Sequence[CopiedMember]) -> Iterable[ArrayMember | CopiedMember]:
@@ -133,12 +143,13 @@ def write_members(
         out.write(bytes(-out.size % BLOCK))
 
 
-def write_head(out: storage.Writer, key: str, meta: Meta, tokens: Iterable[ArrayMember]) -> None:
-    """All of a record but its media, which `write_members` appends."""
+def write_head(out: storage.Writer, key: str, meta: Meta, tokens: Iterable[ArrayMember]) -> int:
+    """All of a record but its media, which `write_members` appends. Returns its `checksum`."""
     data = dump_meta(meta)
     _write_header(out, f"{key}.{META}", len(data))
     out.write(data + bytes(-len(data) % BLOCK))
     write_members(out, key, tokens)
+    return _checksum_in(data)
 
 
 def end_tar(out: storage.Writer) -> None:
@@ -162,6 +173,9 @@ class Record:
     """By member file, from the record's first byte."""
     tokens: dict[str, NDArray[np.int32]] = field(default_factory=dict)
     """Its token arrays, if `read` gave it."""
+    key: str = ""
+    checksum: int = 0
+    """That of `meta.json`, which holds those of all the other members."""
 
     @classmethod
     def read(cls, path: str, offset: int, size: int | None = None) -> Self:
@@ -186,7 +200,8 @@ class Record:
             if position < len(data) and storage.crc32(held) != member.crc32:
                 raise _damaged(path, member.file)
             position = start + _padded(member.size)
-        return cls(path, offset, meta, offsets)
+        key = bytes(data[:100]).partition(b".")[0].decode()
+        return cls(path, offset, meta, offsets, key=key, checksum=_checksum_in(data[BLOCK:]))
 
     def values(self, member: Member) -> slice:
         """The bytes of a member's array, without its `.npy` header."""
@@ -224,4 +239,4 @@ def read_head_size(path: str, offset: int) -> int:
 
 
 def _damaged(path: str, file: str) -> RunError:
-    return RunError(f"{path} is damaged: a {file} fails its check; restore it or make it again")
+    return RunError(f"{path} is damaged: a {file} fails its check; {REMAKE}")

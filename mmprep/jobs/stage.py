@@ -83,6 +83,13 @@ class Stage(ABC, Generic[P, M]):
     def inputs(self) -> dict[str, Any]:
         """Digests of all that it reads. May be slow: workers start up meanwhile."""
 
+    def prepare(self) -> None:
+        """Fetch what a whole run needs. A trial goes without: its plan's `sample` fetches."""
+
+    def versions(self) -> dict[str, str]:
+        """By path, for each file whose digest covers only some of its bytes."""
+        return {}
+
     @abstractmethod
     def run(self, part: P, out: PartOutput) -> None: ...
 
@@ -92,6 +99,10 @@ class Stage(ABC, Generic[P, M]):
     def relabelled(self, old: Manifest) -> M | None:
         """Its manifest, if it would write the same files as the other job that wrote `old`."""
         return None
+
+    def may_be_mended(self, output: str, rejects: Iterable[Reject]) -> bool:
+        """Whether these rejects for their media are worth making its finished output again."""
+        return True
 
     def advice(self, plan: StagePlan[P], rejects: Iterable[Reject]) -> list[str]:
         """What would have saved the rejects, if it takes more to tell than each one's message."""

@@ -9,11 +9,14 @@ from msgspec.structs import asdict
 
 from mmprep import storage
 from mmprep.errors import SettingsError
-from mmprep.format.manifest import File, HeldOut, PackCounts, PackManifest
+from mmprep.format.encoded import require_own
+from mmprep.format.manifest import File, HeldOut, PackCounts, PackManifest, reading
 from mmprep.format.records import end_tar
 from mmprep.format.shards import (
     USE,
     VALIDATION,
+    checksums_name,
+    dump_checksums,
     dump_offsets,
     offsets_name,
     pack_key,
@@ -30,7 +33,7 @@ from mmprep.pack.select import Subset, read_lists, select
 from mmprep.pack.settings import PackSettings
 from mmprep.pack.writer import write_pack
 
-_SHARD_FILES = ("shard-*.tar", "shard-*.tar.idx", "shard-*.tar.uses")
+_SHARD_FILES = ("shard-*.tar", "shard-*.tar.idx", "shard-*.tar.crc", "shard-*.tar.uses")
 
 
 class PackStage(Stage[ShardPlan, PackManifest]):
@@ -52,6 +55,7 @@ class PackStage(Stage[ShardPlan, PackManifest]):
             settings = settings.replace(layout="rows")
         self.mixture, self.settings = named(mixture), settings
         self.lists = read_lists(self.mixture, settings.exclude_ids)
+        self._digests = {source.folder: source.manifest.digest() for source in mixture}
         self.tars = [
             storage.join(source.folder, part.name)
             for source in mixture
@@ -59,8 +63,9 @@ class PackStage(Stage[ShardPlan, PackManifest]):
         ]
 
     def plan(self) -> StagePlan[ShardPlan]:
-        catalogue = Catalogue(self.mixture, self.settings)
-        chosen = select(self.mixture, catalogue, self.settings, self.lists)
+        with reading(self._digests):
+            catalogue = Catalogue(self.mixture, self.settings)
+            chosen = select(self.mixture, catalogue, self.settings, self.lists)
         train = plan_packs(catalogue, chosen.train.uses, self.settings)
         held = plan_apart(catalogue, chosen.validation.uses, self.settings)
         shards = plan_shards(catalogue, train, self.settings)
@@ -105,21 +110,24 @@ class PackStage(Stage[ShardPlan, PackManifest]):
         def read(place: tuple[int, int, int, int]) -> StoredDocument:
             tar, offset, size, cut = place
             whole = StoredDocument.read(self.tars[tar], offset, size)
+            require_own(whole)
             return whole.cut(part.cuts[cut], self.model) if cut else whole
 
-        offsets = [0]
-        with out.open(part.name) as tar:
+        offsets, checksums = [0], list[int]()
+        with reading(self._digests), out.open(part.name) as tar:
             for number, (start, stop) in enumerate(pairwise(part.bounds), part.first_pack):
                 places = part.places[part.documents[start:stop]].tolist()
                 for part_number, offset, size, _ in places:
                     storage.expect(self.tars[part_number], offset, size)
                 documents = list(storage.each(read, places, self.tars[places[0][0]]))
-                write_pack(tar, pack_key(number), documents, self.settings, self.model)
+                key = pack_key(number)
+                checksums.append(write_pack(tar, key, documents, self.settings, self.model))
                 offsets.append(tar.size)
                 out.advance()
             end_tar(tar)
         out.list_part(part.name, tar, part.count)
         out.write_index(offsets_name(part.name), dump_offsets(offsets))
+        out.write_index(checksums_name(part.name), dump_checksums(checksums))
         if len(self.mixture) > 1 or part.repeats is not None:
             out.write_index(uses_name(part.name), self._uses(part))
 
@@ -150,6 +158,7 @@ class PackStage(Stage[ShardPlan, PackManifest]):
             cuts=plan.facts["cuts"],
             requires=self.model.requires(),
             model=self.model,
+            vocabulary=next(filter(None, (s.manifest.vocabulary for s in self.mixture)), None),
             validation=plan.facts["validation"],
         )
 

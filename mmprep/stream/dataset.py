@@ -63,7 +63,7 @@ class PackedDataset(Dataset[Pack]):
         if self.read_ahead < 0 or not cache_gb > 0:
             raise SettingsError("read_ahead must be at least 0, and cache_gb above 0")
         local = None if cache is None else PackCache(os.path.abspath(cache), int(cache_gb * 1e9))
-        self._fetcher = PackFetcher(self.folder, self._shards, self.manifest.indexes, media, local)
+        self._fetcher = PackFetcher(self.folder, self.manifest, self._shards, media, local)
         self._select(source, once, seed)
 
     def _select(self, source: str | None, once: bool, seed: int) -> None:
@@ -94,14 +94,20 @@ class PackedDataset(Dataset[Pack]):
         names = sources_in(self.manifest, self.subset) if self.source is None else [self.source]
         return {name: self.counted_once(name) for name in names}
 
-    def check(self, model: torch.nn.Module, *, packed: bool = True) -> None:
+    def check(self, model: torch.nn.Module, tokenizer: Any = None, *, packed: bool = True) -> None:
         """Refuses a model of another family, vocabulary or media geometry than the shards'.
 
         Also one whose kernel cannot serve them, or that would mix the documents of a packed row.
+        Only its `tokenizer`, or its processor, can tell two vocabularies of one size apart.
         """
-        from mmprep.stream.check import check_model  # The families import the decoders.
+        from mmprep.stream.check import (
+            check_model,
+            check_tokenizer,
+        )  # The families import the decoders.
 
         check_model(self.folder, self.manifest.model, model, packed)
+        if tokenizer is not None:
+            check_tokenizer(self.folder, self.manifest, tokenizer)
 
     def _subset(self, name: str) -> list[File]:
         subsets = {"train": self.manifest.parts, "validation": self.manifest.validation_shards()}
