@@ -100,10 +100,8 @@ class PackedDataset(Dataset[Pack]):
         Also one whose kernel cannot serve them, or that would mix the documents of a packed row.
         Only its `tokenizer`, or its processor, can tell two vocabularies of one size apart.
         """
-        from mmprep.stream.check import (
-            check_model,
-            check_tokenizer,
-        )  # The families import the decoders.
+        # Here, since the families import the decoders.
+        from mmprep.stream.check import check_model, check_tokenizer
 
         check_model(self.folder, self.manifest.model, model, packed)
         if tokenizer is not None:
