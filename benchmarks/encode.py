@@ -48,12 +48,9 @@ def models(bench: Bench) -> None:
     corpus = bench.corpus("image", bench.corpora.photos(bench.count(3000)))
     title = "Images, Qwen2.5-VL by its own processor"
     compare(bench, title, corpus, QWEN, processor_arg="do_resize=true")
-    corpus = bench.corpus("image", bench.corpora.photos(bench.count(1500)))
-    for title, family in (
-        ("Pixtral, generic", "pixtral"),
-        ("Gemma 3", "gemma3"),
-        ("Gemma 4", "gemma4"),
-    ):
+    compare(bench, "Images, Pixtral by its own processor", corpus, "pixtral")
+    corpus = bench.corpus("image", bench.corpora.photos(bench.count(750)))
+    for title, family in (("Gemma 3", "gemma3"), ("Gemma 4", "gemma4")):
         compare(bench, f"Images, {title}", corpus, family)
 
 

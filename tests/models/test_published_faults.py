@@ -11,6 +11,7 @@ from mmprep.errors import SettingsError
 from mmprep.sample import Image
 from tests.support.checkpoints import QWEN_TEMPLATE, byte_tokenizer
 from tests.support.encoding import load, refusal, run, sample, shown, turn
+from tests.support.inspecting import inspect
 from tests.support.media import write_image
 from tests.support.pipeline import chat, encoded, pack
 from tests.support.tiny.vocabulary import chat_template
@@ -94,3 +95,10 @@ def test_encode_tells_lengths_and_the_budget_that_would_shorten_them(
         "2,500 of the longest are its image; to shorten it, set --max-pixels below 4000000 "
         "(784 pixels make a token)",
     ]
+
+
+def test_inspect_knows_the_tokens_that_only_the_processor_adds(tmp_path):
+    name = "ibm-granite/granite-docling-258M"
+    assert len(tf.AutoTokenizer.from_pretrained(name)) == 100_352
+    folder = encoded(tmp_path, [chat("Convert it.", "A page.", id="a")], name)
+    assert "A page." in inspect(folder, "--id", "a")
