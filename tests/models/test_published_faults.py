@@ -98,7 +98,12 @@ def test_encode_tells_lengths_and_the_budget_that_would_shorten_them(
 
 
 def test_inspect_knows_the_tokens_that_only_the_processor_adds(tmp_path):
-    name = "ibm-granite/granite-docling-258M"
-    assert len(tf.AutoTokenizer.from_pretrained(name)) == 100_352
-    folder = encoded(tmp_path, [chat("Convert it.", "A page.", id="a")], name)
+    path, tokens = tmp_path / "model", ("<|im_start|>", "<|im_end|>", "<image>", "<global-img>")
+    byte_tokenizer(path, *tokens, chat_template=chat_template({"image": "<image>"}, bos=False))
+    tf.Idefics3Config(image_token_id=258).save_pretrained(path)
+    tf.Idefics3ImageProcessor().save_pretrained(path)
+    assert len(tf.AutoTokenizer.from_pretrained(path)) < len(
+        tf.AutoProcessor.from_pretrained(path).tokenizer
+    )
+    folder = encoded(tmp_path, [chat("Convert it.", "A page.", id="a")], str(path))
     assert "A page." in inspect(folder, "--id", "a")
