@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 RECIPES := llava vila longvu qwen2.5-vl internvl nemo-qwen2-vl mindspeed-internvl audio-flamingo-3 vace
 
-.PHONY: install lint quick test browser demo fuzz bench compare models lock schema $(RECIPES)
+.PHONY: install lint quick test long browser demo fuzz bench compare models lock schema $(RECIPES)
 
 install: $(READY)
 
@@ -23,10 +23,13 @@ lint: $(READY)
 	$(BIN)/mypy
 
 quick: lint
-	$(PYTEST) -m "not slow"
+	$(PYTEST) -m "not slow and not long"
 
 test: lint browser
-	$(PYTEST)
+	$(PYTEST) -m "not long"
+
+long: $(READY)
+	$(PYTEST) -m long
 
 # The report is tested in Chromium. Where that cannot be installed, the test is skipped.
 browser:

@@ -7,7 +7,7 @@ import pytest
 from tests.support.pipeline import DATA, command, encode, ingest, needs_data, pack, rejects
 from tests.support.reference import assert_parity
 
-pytestmark = [needs_data, pytest.mark.slow]
+pytestmark = [needs_data, pytest.mark.long]
 
 ROOTS = ["llama-factory", "qwen-vl", "qwen-vl/demo/videos", "scienceqa-llava/images"]
 IMAGES = [

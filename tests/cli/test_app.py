@@ -13,6 +13,7 @@ from tests.support.pipeline import chat, command, contents, ingest, read_tars, w
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_three_commands_give_the_same_bytes_with_one_worker_and_two(standin, tmp_path):
     video = write_video(tmp_path / "v.mp4", frames=12)
     records = [chat([("video", video), "What?"], "A film.")] * 14 + [

@@ -38,6 +38,7 @@ def arguments(name, stages):
     return [name, folder / "encode", *flags]
 
 
+@pytest.mark.long
 def test_separate_processes_share_the_encoding(stages, tmp_path):
     stage, undisturbed = stages["encode"]
     here = RunOptions(engine="in-process")  # Nothing is left for workers to do here.
@@ -109,6 +110,7 @@ def test_the_lease_of_another_machine_counts_while_it_is_renewed(tmp_path, monke
         assert len(list(tmp_path.rglob("*.json"))) == 2
 
 
+@pytest.mark.long
 def test_ray_survives_the_loss_of_a_node(stages, tmp_path):
     (tmp_path / "stages").write_bytes(pickle.dumps({name: own[0] for name, own in stages.items()}))
     line = [sys.executable, "-m", "tests.support.ray_cluster", tmp_path]

@@ -18,7 +18,7 @@ pytestmark = pytest.mark.slow
 TRIALS = 16
 
 
-@pytest.mark.parametrize("name", ["ingest", "encode", "pack"])
+@pytest.mark.parametrize("name", [pytest.param("ingest", marks=pytest.mark.long), "encode", "pack"])
 def test_kills_interrupts_and_full_disks_at_random_moments(name, stages, tmp_path):
     stage, undisturbed = stages[name]
     (tmp_path / "stage").write_bytes(pickle.dumps(stage))

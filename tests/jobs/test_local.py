@@ -48,6 +48,7 @@ def test_a_sample_that_passes_the_memory_limit(tmp_path):
     assert "--memory-limit 0.6 GB" in rejects(tmp_path / "out")[0]["message"]
 
 
+@pytest.mark.long
 def test_encode_keeps_the_neighbours_of_images_whose_decoder_hangs_or_crashes(standin, tmp_path):
     names = ["first", "hang", "between", "segfault", "last"]
     files = {name: write_image(tmp_path / f"{name}.png") for name in names}

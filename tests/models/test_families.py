@@ -205,6 +205,7 @@ def test_verify_holds_it_to_its_own_layout_and_padding(shards, stripes):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_the_commands_find_it_through_its_entry_points(work, shards, tmp_path):
     installed = {
         "env": {**os.environ, "PYTHONPATH": os.pathsep.join([str(work / "site"), str(ROOT)])}

@@ -15,7 +15,7 @@ from tests.support.pipeline import chat, pack, rejects
 from tests.support.published import PUBLISHED, completed, needs_published
 from tests.support.sweep import Sweep, assert_same, verified
 
-pytestmark = [needs_published, pytest.mark.slow]
+pytestmark = [needs_published, pytest.mark.long]
 
 TOOLS = [
     {
