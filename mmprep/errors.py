@@ -41,3 +41,8 @@ class BadSample(Exception):
 
     def __str__(self) -> str:
         return self.message
+
+
+def cause_of(error: BaseException, longest: int = 300) -> str:
+    """Another library's error on one line, to quote in a message."""
+    return " ".join(f"{type(error).__name__}: {error}".split())[:longest]

@@ -12,13 +12,12 @@ from PIL import Image as Pillow
 
 from mmprep import storage
 from mmprep.encode.sample import encode_sample
-from mmprep.errors import BadSample, SettingsError
+from mmprep.errors import BadSample, SettingsError, cause_of
 from mmprep.export.processor import configure
 from mmprep.export.settings import encoded_with
 from mmprep.format.meta import first_difference
 from mmprep.format.model import ModelInfo
 from mmprep.media.source import HeldImage
-from mmprep.models.generic.processor import cause_of
 from mmprep.models.load import load_with_checkpoint
 from mmprep.models.model import Model
 from mmprep.sample import Part, Sample, Text, Turn

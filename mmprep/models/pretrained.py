@@ -10,7 +10,7 @@ from tokenizers import AddedToken
 
 from mmprep.chat.spans import turn_markers
 from mmprep.chat.tokenizer import Affixes, Tokenizer, splits_at_words
-from mmprep.errors import SettingsError
+from mmprep.errors import SettingsError, cause_of
 from mmprep.models.model import Renderer
 from mmprep.models.parts.base import MediaPart
 from mmprep.models.settings import ModelSettings
@@ -21,7 +21,7 @@ def pretrained(loader: Any, name: str, flag: str = "--model") -> Any:
     try:
         return loader.from_pretrained(name, trust_remote_code=False)
     except Exception as error:  # A damaged file in the checkpoint can raise anything.
-        cause = " ".join(f"{type(error).__name__}: {error}".split())[:400]
+        cause = cause_of(error, 400)
         if "trust_remote_code" in str(error):
             raise SettingsError(
                 f"{flag} {name} needs its own code, which mmprep never runs. Give its conversion "

@@ -7,7 +7,7 @@ from contextlib import suppress
 from email.utils import mktime_tz, parsedate_tz
 from typing import TypeVar
 
-from mmprep.errors import RunError
+from mmprep.errors import RunError, cause_of
 
 T = TypeVar("T")
 
@@ -107,7 +107,7 @@ def _is_refusal(error: Exception) -> bool:
 
 
 def _failed(location: str, error: Exception, how: str) -> StorageError:
-    cause = " ".join(f"{type(error).__name__}: {error}".split())[:300]
+    cause = cause_of(error)
     watch.failure = StorageError(
         f"access to {location} {how} ({cause}). No record is rejected for this, and the same "
         "command resumes the run"

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from mmprep.errors import BadSample
+from mmprep.errors import BadSample, cause_of
 from mmprep.media import faults
 from mmprep.media.audio import read_audio
 from mmprep.media.image import ImageFile
@@ -15,7 +15,7 @@ from mmprep.media.source import name_of
 from mmprep.media.video import ChosenFrames
 from mmprep.media.video.sampling import FrameRule
 from mmprep.media.video.timeline import Timeline
-from mmprep.models.generic.processor import Decoded, Processor, cause_of
+from mmprep.models.generic.processor import Decoded, Processor
 from mmprep.models.parts.base import Context
 from mmprep.models.parts.frames import Frames, timing
 from mmprep.sample import Audio, Media, Video

@@ -12,6 +12,7 @@ import torch
 from PIL import Image as Pillow
 from torch import Tensor
 
+from mmprep.errors import cause_of
 from mmprep.models.isolation import thinker_of
 
 MARK = "<|mmprep|>"
@@ -181,7 +182,3 @@ def model_options(config: Any) -> dict[str, Any]:
     """Asks for what the model needs, since not every processor gives that by itself."""
     needs = has_rope_index(config) and not is_unread("mm_token_type_ids", config)
     return {"return_mm_token_type_ids": True} if needs else {}
-
-
-def cause_of(error: Exception) -> str:
-    return " ".join(f"{type(error).__name__}: {error}".split())[:300]

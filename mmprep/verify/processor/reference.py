@@ -12,6 +12,7 @@ from msgspec import structs
 
 from mmprep.chat.options import read_tools, template_arguments
 from mmprep.chat.template import PRINTED_PART
+from mmprep.errors import cause_of
 from mmprep.format.layouts.base import NO_PLACEHOLDER
 from mmprep.format.manifest import EncodeManifest
 from mmprep.format.meta import MediaItem
@@ -21,13 +22,7 @@ from mmprep.models.families import TEXT, family_named
 from mmprep.models.family import Incomparable
 from mmprep.models.generic.arguments import processor_arguments
 from mmprep.models.generic.exchange import fixed_prompt
-from mmprep.models.generic.processor import (
-    cause_of,
-    is_unread,
-    model_options,
-    positions_by,
-    rope_index,
-)
+from mmprep.models.generic.processor import is_unread, model_options, positions_by, rope_index
 from mmprep.models.generic.text import placeholder_token
 from mmprep.models.pretrained import add_tokens, affixes_of, is_allowed, pretrained
 from mmprep.models.renderers import tool_source
