@@ -4,7 +4,7 @@ import argparse
 import shutil
 from pathlib import Path
 
-from benchmarks import commands, encode, frames, loader
+from benchmarks import commands, encode, frames, loader, updates
 from benchmarks.bench import Bench
 
 COMPARISONS = {
@@ -15,6 +15,8 @@ COMPARISONS = {
             encode.models,
             commands.pack,
             loader.loader,
+            updates.update,
+            updates.sharing,
             commands.small,
             commands.sizes,
             commands.hour,

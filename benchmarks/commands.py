@@ -14,7 +14,7 @@ def pack(bench: Bench) -> None:
     corpus = bench.corpus("image", bench.corpora.photos(bench.count(6000)))
     size, encoded = bench.encode(corpus, QWEN)[1], bench.work / "encoded"
     shutil.rmtree(encoded, ignore_errors=True)
-    files = list(bench.out.rename(encoded).iterdir())
+    files = list(bench.out.rename(encoded).rglob("*.*"))
     line, ours, theirs = ("pack", encoded, "-o", bench.out, "--seq-len", 8192), [], []
     for _ in range(3):
         ours.append(bench.timed(files, "-m", "mmprep", *line)[0].seconds)

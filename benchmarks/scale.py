@@ -47,7 +47,7 @@ def run_stages(folder: Path, samples: int) -> dict[str, tuple[Cost, int]]:
         cost = measure("-m", "mmprep", stage, *line, "-o", folder / stage)
         manifest = json.loads((folder / stage / "manifest.json").read_text())
         assert manifest["counts"]["kept"] == samples
-        results[stage] = cost, sum(part["size"] for part in manifest["parts"])
+        results[stage] = cost, sum(f["size"] for f in manifest["parts"] + manifest["indexes"])
     return results
 
 

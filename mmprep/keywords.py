@@ -13,6 +13,7 @@ class RunKeywords(TypedDict, total=False):
     max_rejects: float
     strict: bool
     overwrite: bool
+    reuse: bool
     time_limit: float
     memory_limit: float | None
     retry_rejects: bool
@@ -129,5 +130,6 @@ class PackKeywords(RunKeywords, total=False):
     validation_by: str | None
     overlap: Literal["drop", "keep"]
     exclude_ids: Path | Sequence[Path]
+    media: Literal["copy", "link"]
     shard_mb: float
     seed: int

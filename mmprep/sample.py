@@ -3,8 +3,8 @@
 No part refers back to its sample, so these records are kept from the garbage collector.
 """
 
-from collections.abc import Callable, Iterator
-from typing import Any, ClassVar, Literal, Self
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, ClassVar, Literal, Self, TypeVar
 
 from msgspec import Struct, structs
 
@@ -101,6 +101,7 @@ class Points(Struct, tag="points", omit_defaults=True, gc=False):
     label: str | None = None
 
 
+M = TypeVar("M", bound=Media)
 AnyMedia = Image | Video | Audio | Tensor
 Part = Text | Image | Video | Audio | Tensor | Box | Points
 MEDIA_TYPES: dict[str, type[AnyMedia]] = {kind.kind: kind for kind in (Image, Video, Audio, Tensor)}
@@ -149,12 +150,7 @@ class Sample(Origin):
     def files(self) -> Iterator[AnyMedia]:
         """Like `media`, but with each list of frames or channels replaced by its files."""
         for media in self.media():
-            if isinstance(media, Video) and media.frames:
-                yield from media.frames
-            elif isinstance(media, Audio) and media.channels:
-                yield from media.channels
-            else:
-                yield media
+            yield from files_of(media)
 
     def with_turns(self, change: Callable[[list[Turn]], list[Turn]]) -> Self:
         """`change` is given the messages, and then each ending of a pair."""
@@ -187,6 +183,11 @@ class Sample(Origin):
         if start := self.continued_text():
             return {role: [_after(start, turn)] for role, (turn,) in endings.items()}
         return {role: self.messages + ending for role, ending in endings.items()}
+
+
+def files_of(media: M) -> Sequence[M | Image | Audio]:
+    """Its frames or channels, if it lists those, or else itself."""
+    return getattr(media, "frames", None) or getattr(media, "channels", None) or (media,)
 
 
 def _after(start: str, ending: Turn) -> Turn:

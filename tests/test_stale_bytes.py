@@ -313,8 +313,7 @@ def test_a_recipe_encodes_again_once_rejected_media_is_mended(reason, model, tmp
     status = output_status(EncodeStage(str(samples), *model), str(out), RunOptions(**retry))
     assert status.action == "keep", "nothing is mended yet"
     path.write_bytes(picture("red"))
-    assert encode(samples, out, model, overwrite=True).counts.kept == 1
-    assert encode(samples, out, model, **retry).counts.kept == 2
+    assert encode(samples, out, model, overwrite=True).counts.kept == 2
 
 
 def test_another_vocabulary_of_the_same_size_is_refused(shards, standin, tmp_path):

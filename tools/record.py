@@ -93,7 +93,13 @@ def run(settings: dict) -> Iterator[str]:
         yield from command("export", OUT / "shards", "-o", OUT / "processor")
     for folder in ("shards", "short"):
         yield from batches(PackedDataset(OUT / folder, seed=1))
-    files = sorted(path for path in OUT.rglob("*") if path.is_file())
+    # The store's keys follow from the code. What it holds is named by content in the parts.
+    own = {
+        *OUT.glob("encoded/media/*"),
+        *OUT.glob("encoded/*.parquet"),
+        OUT / "encoded/manifest.json",
+    }
+    files = sorted(path for path in OUT.rglob("*") if path.is_file() and path not in own)
     yield from (f"{path} {digest(path.read_bytes())}" for path in files)
 
 

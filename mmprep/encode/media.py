@@ -1,14 +1,20 @@
 """A sample's media: numbered once, then encoded with what each needs to know of the others."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from itertools import count
 from typing import Any
 
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from mmprep.chat.segments import MediaSlot, kind_of
+from mmprep.encode.items import ItemRecord, StoredMedia, variants, watching
 from mmprep.errors import BadSample, SettingsError
+from mmprep.format.compact import DecodeRecipe
+from mmprep.format.identity import seed_of
 from mmprep.format.meta import Mark, MediaItem, Span
+from mmprep.media.cache import MediaCache
 from mmprep.media.source import name_of, reference_of
 from mmprep.models.budgets import checked_budgets, count_budgets, record_budgets, wrong_budget
 from mmprep.models.model import Model
@@ -18,21 +24,30 @@ from mmprep.sample import Box, Image, Media, Part, Points, Sample, Text, Turn
 MAX_SAMPLE_BYTES = 4 << 30
 """Of all the stored media of one sample."""
 
+_Kept = tuple[dict[str, NDArray[Any]], DecodeRecipe | None]
+"""The tensors to store, and the recipe if they hold the original bytes."""
+
 
 class SampleMedia:
     """What both documents of a pair show is decoded once."""
 
     def __init__(
-        self, sample: Sample, model: Model, seed: int, notes: set[str], compact: bool
+        self,
+        sample: Sample,
+        model: Model,
+        seed: int,
+        notes: set[str],
+        compact: bool,
+        cache: MediaCache | None = None,
     ) -> None:
+        """With a `cache`, tensors go to the media store, and what is there is not decoded."""
         self.media: list[Media] = list(sample.media())
         for media in self.media:
             _require_supported(media, model, notes)
         self._model, self._notes, self._parts = model, notes, _parts_for(sample, model, notes)
-        self._compact = compact
-        # Without the source's path, so that moving the data does not change the draws.
-        self._seed = f"{seed} {sample.record} {sample.id}"
-        self._done: dict[tuple[int, int, int, str], EncodedMedia] = {}
+        self._compact, self._cache, self._sample = compact, cache, sample
+        self._seed = f"{seed} {seed_of(sample)}" if self.media else ""
+        self._done: dict[str, list[EncodedMedia]] = {}
         self._held: dict[int, Media] = {}
         self._bytes = 0
 
@@ -94,18 +109,60 @@ class SampleMedia:
         }
 
     def encode(self, number: int, context: Context) -> EncodedMedia:
-        key = number, context.images, context.videos, repr(context.prompts)
+        return self._encode_group([number], [context])[0]
+
+    def encode_all(self, numbers: Sequence[int], contexts: Sequence[Context]) -> list[EncodedMedia]:
+        """The items of one document, in the order of its rendering."""
+        if self._model.together and numbers[1:]:
+            return self._encode_group(numbers, contexts)
+        return list(map(self.encode, numbers, contexts))
+
+    def _encode_group(
+        self, numbers: Sequence[int], contexts: Sequence[Context]
+    ) -> list[EncodedMedia]:
+        key = repr([numbers, [(c.images, c.videos, c.prompts) for c in contexts]])
         if key not in self._done:
-            encoded = self.part(number).encode(self._source(number), context)
-            self._done[key] = encoded
-            self._bytes += sum(tensor.nbytes for tensor in encoded.tensors.values())
-            if self._bytes > MAX_SAMPLE_BYTES:
-                raise BadSample(
-                    "too_large",
-                    f"the record's media pass {MAX_SAMPLE_BYTES >> 30} GiB once decoded; "
-                    "set --total-pixels, --total-tiles or --total-frames",
+            if cache := self._cache:
+                records = cache.cached(
+                    [self.media[number] for number in numbers],
+                    self._sample.extra and record_budgets(self._sample),
+                    partial(self._decode_to_store, cache, numbers, contexts),
+                    list[ItemRecord],
+                    self._notes,
+                    variants(contexts),
                 )
+                self._done[key] = [record.restored() for record in records]
+            else:
+                self._done[key] = self._decode(numbers, contexts)
+            self._bytes += sum(map(_decoded_bytes, self._done[key]))
+            _require_room(self._bytes)
         return self._done[key]
+
+    def _decode(self, numbers: Sequence[int], contexts: Sequence[Context]) -> list[EncodedMedia]:
+        items, size = [], self._bytes
+        for number, context in zip(numbers, contexts, strict=True):
+            items.append(self.part(number).encode(self._source(number), context))
+            _require_room(size := size + _decoded_bytes(items[-1]))
+        together = self._model.together
+        return together(self._model.media, items) if together and items[1:] else items
+
+    def _decode_to_store(
+        self,
+        cache: MediaCache,
+        numbers: Sequence[int],
+        contexts: Sequence[Context],
+        notes: set[str],
+    ) -> tuple[list[ItemRecord], object]:
+        def record(number: int, encoded: EncodedMedia, own: bool = True) -> ItemRecord:
+            tensors, recipe = self._kept(number, encoded, notes) if own else (encoded.tensors, None)
+            item = MediaItem.unwritten("", "", recipe, cost=encoded.cost)
+            sound = record(number, encoded.sound, own=False) if encoded.sound else None
+            return ItemRecord.of(
+                encoded, cache.stored(item, tensors, self.media[numbers[0]]), sound
+            )
+
+        watched, variant = watching(contexts, notes)
+        return list(map(record, numbers, self._decode(numbers, watched))), variant()
 
     def placed(
         self,
@@ -123,31 +180,40 @@ class SampleMedia:
         item, tensors = self.stored(number, encoded, spans=own, block=(0, *block), marks=marks)
         yield item, tensors
         if sound := encoded.sound:
-            place = {"spans": [(0, *run) for run in heard], "block": item.block, "cost": sound.cost}
-            yield (
-                MediaItem.unwritten("audio", item.ref, None, **place, **sound.facts),
-                sound.tensors,
-            )
+            place = {"spans": [(0, *run) for run in heard], "block": item.block}
+            yield self._listed(number, "audio", sound, (sound.tensors, None), place)
 
     def stored(
         self, number: int, encoded: EncodedMedia, **place: Any
     ) -> tuple[MediaItem, dict[str, NDArray[Any]]]:
         """Its entry of `meta.json`, with the fields of `place`, and the tensors to write."""
-        tensors, recipe = encoded.tensors, None
+        is_stored = isinstance(encoded, StoredMedia)
+        kept = ({}, None) if is_stored else self._kept(number, encoded, self._notes)
+        return self._listed(number, self.kind(number), encoded, kept, place)
+
+    def _listed(
+        self, number: int, kind: str, encoded: EncodedMedia, kept: _Kept, place: Mapping[str, Any]
+    ) -> tuple[MediaItem, dict[str, NDArray[Any]]]:
+        fields = {"kind": kind, "ref": reference_of(self.media[number]), **place, **encoded.facts}
+        if isinstance(encoded, StoredMedia):
+            return replace(encoded.item, **fields), {}
+        tensors, recipe = kept
+        item = MediaItem.unwritten(recipe=recipe, cost=encoded.cost, **fields)
+        if self._cache:
+            return self._cache.stored(item, tensors, self.media[number]), {}
+        return item, tensors
+
+    def _kept(self, number: int, encoded: EncodedMedia, notes: set[str]) -> _Kept:
         frames, decoder = encoded.facts.get("frame_indices"), self._model.settings.video_decoder
         # A loader can decode a video again only if its part says which frames it kept.
         repeatable = encoded.repeatable and (frames or self.media[number].kind != "video")
         if self._compact and encoded.plan and repeatable:
             from mmprep.media.compact import compacted  # Text needs no decoder.
 
-            tensors, recipe = compacted(
-                self._source(number), tensors, encoded.plan, frames, decoder
-            )
-        elif self._compact and self._model.together:
-            self._notes.add("stored decoded, since only the model's processor makes its tensors")
-        kind, ref = self.kind(number), reference_of(self.media[number])
-        item = MediaItem.unwritten(kind, ref, recipe, cost=encoded.cost, **place, **encoded.facts)
-        return item, tensors
+            return compacted(self._source(number), encoded.tensors, encoded.plan, frames, decoder)
+        if self._compact and self._model.together:
+            notes.add("stored decoded, since only the model's processor makes its tensors")
+        return encoded.tensors, None
 
     def _source(self, number: int) -> Media:
         if self._compact and number not in self._held:
@@ -155,6 +221,21 @@ class SampleMedia:
 
             self._held[number] = held(self.media[number])
         return self._held.get(number, self.media[number])
+
+
+def _decoded_bytes(encoded: EncodedMedia) -> int:
+    if isinstance(encoded, StoredMedia):
+        return encoded.nbytes
+    return sum(tensor.nbytes for tensor in encoded.tensors.values())
+
+
+def _require_room(size: int) -> None:
+    if size > MAX_SAMPLE_BYTES:
+        raise BadSample(
+            "too_large",
+            f"the record's media pass {MAX_SAMPLE_BYTES >> 30} GiB once decoded; "
+            "set --total-pixels, --total-tiles or --total-frames",
+        )
 
 
 def slots_in(parts: Iterable[object]) -> list[MediaSlot]:

@@ -1,18 +1,22 @@
 """Dividing the samples into parts of similar work, from their media's counts and sizes alone."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
 
 from mmprep import storage
 from mmprep.format.manifest import File, IngestManifest
+from mmprep.format.media_store import ENTRY
 from mmprep.format.samples import read_media_work
 from mmprep.jobs.stage import Growth, StagePlan
 from mmprep.jobs.tally import Tally, spread_rows
+from mmprep.media.cache import Stock
 
 # Rough milliseconds. A sample's text counts as 1.
 _COST = {"image": 30, "video": 150, "audio": 15, "tensor": 15}
@@ -28,29 +32,69 @@ _TRIAL_PART = 8
 
 
 @dataclass(frozen=True)
+class Supplies:
+    """What a task is told of the work that is there already."""
+
+    stock: Stock
+    fingerprints: NDArray[np.bytes_] | None = None
+    """Of its samples, if they were surveyed."""
+    counts: NDArray[Any] | None = None
+    documents: pa.Table | None = None
+    """The index rows of the documents to take over, so many for each sample."""
+    tars: Mapping[int, str] = field(default_factory=dict)
+    """The paths that their `part` stands for."""
+
+
+_NO_SUPPLIES = Supplies(Stock({}, np.zeros(0, ENTRY)))
+
+
+@dataclass(frozen=True)
 class EncodePart:
     number: int
     path: str
     rows: Sequence[int]
     table: File | None = None
     """The manifest's entry for `path`. A trial has none, as it reads a few rows of many tables."""
+    supplies: Supplies = _NO_SUPPLIES
 
     @property
     def count(self) -> int:
         return len(self.rows)
 
 
+@dataclass(frozen=True)
+class SharedMedia:
+    """Media that the samples of several parts show, to be decoded before those."""
+
+    samples: Sequence[EncodePart]
+    """Some that show it."""
+    sources: NDArray[np.uint64]
+    supplies: Supplies = _NO_SUPPLIES
+
+    @property
+    def count(self) -> int:
+        return sum(part.count for part in self.samples)
+
+
+EncodeWork = EncodePart | SharedMedia
+
+
+def chosen_rows(manifest: IngestManifest, limit: int | None) -> list[tuple[File, int]]:
+    """The tables that hold the first `limit` samples, and how many each."""
+    chosen, left = [], limit or manifest.counts.kept
+    for part in manifest.parts:
+        if count := min(left, part.count or 0):
+            chosen.append((part, count))
+            left -= count
+    return chosen
+
+
 def plan_encoding(
     folder: str, manifest: IngestManifest, seed: int, limit: int | None, remedy: str
-) -> StagePlan[EncodePart]:
+) -> StagePlan[EncodeWork]:
     """Of the first `limit` samples. `remedy` says how to get a smaller output."""
-    counts, total = dict[str, int](), sum(part.count or 0 for part in manifest.parts)
-    left = chosen = min(total, limit or total)
     tables = {storage.join(folder, part.name): part for part in manifest.parts}
-    for path, part in tables.items():
-        if count := min(left, part.count or 0):
-            counts[path] = count
-            left -= count
+    counts = {storage.join(folder, t.name): count for t, count in chosen_rows(manifest, limit)}
 
     def weigh(path: str) -> tuple[Any, int]:
         media, video_bytes = read_media_work(path, tables[path].count)
@@ -64,7 +108,7 @@ def plan_encoding(
         _parts(dict(zip(counts, (cost for cost, _ in weighed), strict=True)), tables),
         "samples",
         partial(_sample_parts, counts, seed),
-        Tally(unselected=total - chosen),
+        Tally(unselected=manifest.counts.kept - sum(counts.values())),
         growth=Growth(10**6 * sum(most for _, most in weighed), remedy),
     )
 

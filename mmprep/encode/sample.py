@@ -1,5 +1,7 @@
 """One sample and a model become token arrays, media tensors and the spans that tie them."""
 
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from msgspec.structs import replace
@@ -27,16 +29,22 @@ from mmprep.errors import BadSample
 from mmprep.format.encoded import EncodedDocument, with_members
 from mmprep.format.meta import Mark
 from mmprep.format.model import MROPE_POSITIONS
+from mmprep.media.cache import MediaCache
 from mmprep.models.model import Model
-from mmprep.sample import Sample, Turn
+from mmprep.sample import Media, Sample, Turn
 
 
 def encode_sample(
-    sample: Sample, model: Model, notes: set[str], seed: int = 0, compact: bool = False
+    sample: Sample,
+    model: Model,
+    notes: set[str],
+    seed: int = 0,
+    compact: bool = False,
+    cache: MediaCache | None = None,
 ) -> list[EncodedDocument]:
     """One document, or both of a preference pair. Adds to `notes` what the summary should count."""
     sample = adjusted(sample, model.settings, notes)
-    media = SampleMedia(sample, model, seed, notes, compact)
+    media = SampleMedia(sample, model, seed, notes, compact, cache)
     documents = [
         _encode_document(sample, role, turns, model, media, notes)
         for role, turns in media.numbered(sample).documents().items()
@@ -49,6 +57,25 @@ def encode_sample(
             "use another model or remove the record",
         )
     return documents
+
+
+def encode_media(
+    sample: Sample,
+    wanted: Callable[[Media], bool],
+    model: Model,
+    seed: int,
+    compact: bool,
+    cache: MediaCache,
+) -> None:
+    """Puts some of its items into the store, as far as they can be encoded by themselves."""
+    sample = adjusted(sample, model.settings, set())
+    media = SampleMedia(sample, model, seed, set(), compact, cache)
+    for turns in () if model.exchange else media.numbered(sample).documents().values():
+        contexts = media.contexts(turns)
+        for number, context in () if model.together and len(contexts) > 1 else contexts.items():
+            if wanted(media.media[number]):
+                with suppress(BadSample):  # Each sample that shows it is rejected in its turn.
+                    media.encode(number, context)
 
 
 def _encode_document(
@@ -82,9 +109,7 @@ def _encode_document(
 
     # Encode the media in the order of the rendering, and tokenise that.
     numbers = [slot.number for slot in slots_in(segment.media for segment in segments)]
-    encoded = [media.encode(number, contexts[number]) for number in numbers]
-    if model.together and encoded[1:]:
-        encoded = model.together(model.media, encoded)
+    encoded = media.encode_all(numbers, [contexts[number] for number in numbers])
     if encoded:
         note_doubts(given, encoded, [contexts[number] for number in numbers], model, notes)
         segments = with_prompts(segments, encoded, renderer, model)

@@ -1,63 +1,52 @@
 """The `encode` stage."""
 
 import os
-from collections import deque
-from collections.abc import Container, Iterable, Iterator
-from functools import cached_property, lru_cache
+from collections.abc import Iterable
+from functools import cached_property
 from importlib.util import find_spec
-from itertools import islice, product
 from typing import TYPE_CHECKING, Any
 
-from msgspec import structs
+from msgspec import UNSET, structs
 
 from mmprep import storage
-from mmprep.encode.lengths import describe, measure
-from mmprep.encode.plan import EncodePart, plan_encoding
-from mmprep.encode.sample import encode_sample
+from mmprep.encode.digests import encoder_digest, media_digests
+from mmprep.encode.lengths import describe
+from mmprep.encode.parts import PartEncoder
+from mmprep.encode.plan import EncodePart, EncodeWork, chosen_rows, plan_encoding
+from mmprep.encode.reuse import EncodeReuse
 from mmprep.encode.settings import EncodeSettings
-from mmprep.errors import BadSample, SettingsError
-from mmprep.format.encoded import (
-    EncodedDocument,
-    IndexRow,
-    dump_index,
-    index_name,
-    part_name,
-    record_key,
-)
-from mmprep.format.identity import identity_of
+from mmprep.encode.survey import Survey, survey_tables
+from mmprep.errors import SettingsError
 from mmprep.format.manifest import (
-    MANIFEST,
+    MEDIA_STORE,
     EncodeManifest,
-    File,
     IngestManifest,
     Manifest,
     digest,
-    read_listed,
+    read_any_manifest,
     read_manifest,
     reading,
     require_whole,
 )
-from mmprep.format.records import end_tar
+from mmprep.format.media_store import is_store_file
 from mmprep.format.rejects import Reject
-from mmprep.format.samples import read_media_counts, read_samples
-from mmprep.format.tables import read_table
+from mmprep.format.samples import read_media_counts
 from mmprep.format.vocabulary import vocabulary_digest, vocabulary_in
+from mmprep.jobs.options import RunOptions
 from mmprep.jobs.output import PartOutput
 from mmprep.jobs.stage import Stage, StagePlan
 from mmprep.jobs.tally import Totals
-from mmprep.media.source import changed_since_ingest
 from mmprep.models.budgets import Budgets
 from mmprep.models.model import Model
-from mmprep.sample import Sample
 
 if TYPE_CHECKING:
     from mmprep.generation.encoder import GenerationEncoder
 
 
-_AHEAD = 8
-_AHEAD_BYTES = 4 << 20
 _PARTS_MET = {"image": ("image",), "video": ("video", "image"), "audio": ("audio", "speech")}
 """The parts of a model whose budgets each kind of media may meet. Listed frames are images."""
+FORESEEN = 1000
+"""Samples whose media a dry run looks up."""
 
 
 def load_encoder(settings: EncodeSettings) -> "Model | GenerationEncoder":
@@ -70,9 +59,10 @@ def load_encoder(settings: EncodeSettings) -> "Model | GenerationEncoder":
     return load_model(settings.model, settings)
 
 
-class EncodeStage(Stage[EncodePart, EncodeManifest]):
+class EncodeStage(Stage[EncodeWork, EncodeManifest]):
     manifest_type = EncodeManifest
     patterns = ("part-*.tar", "part-*.parquet")
+    reuses = True
     settings: EncodeSettings
 
     def __init__(
@@ -87,9 +77,8 @@ class EncodeStage(Stage[EncodePart, EncodeManifest]):
         self.folder = storage.absolute(samples)
         require_whole(self.folder, self.samples)
         self._digest = self.samples.digest()
-        annotations = self.samples.inputs.get("annotations", ())
-        self._annotations: dict[str, str] = {name: known for name, known, *_ in annotations}
-        self._changed: dict[str, bool] = {}
+        self._survey: Survey | None = None
+        self._processes = 1
         self._locations = (storage.join(self.folder, ""), *self.samples.locations)
         settings.refuse(settings.inapplicable())
         self.settings = settings.resolved(os.getcwd())
@@ -113,7 +102,22 @@ class EncodeStage(Stage[EncodePart, EncodeManifest]):
         self.settings.refuse(encoder.inapplicable)
         return encoder
 
-    def plan(self) -> StagePlan[EncodePart]:
+    @cached_property
+    def _worker(self) -> PartEncoder:
+        listed = self.samples.inputs.get("annotations", ())
+        return PartEncoder(
+            *(self.encoder, self.settings, media_digests(self.encoder, self.settings)),
+            *(self.folder, self._digest, self._locations),
+            {name: known for name, known, *_ in listed},
+        )
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_worker": self._worker, "_survey": None}
+
+    def _encoder_digest(self) -> str:
+        return encoder_digest(self.encoder, self.settings.saved(), self.encoder.info)
+
+    def plan(self) -> StagePlan[EncodeWork]:
         settings, remedy = self.settings, "Lower the pixel, tile or frame budgets"
         if settings.store == "decoded":
             remedy = "Add --store compact, or lower the pixel, tile or frame budgets"
@@ -121,6 +125,39 @@ class EncodeStage(Stage[EncodePart, EncodeManifest]):
 
     def inputs(self) -> dict[str, Any]:
         return {"samples": self._digest, "checkpoint": digest(self.encoder.info.identity())}
+
+    def expect(self, output: str, options: RunOptions) -> None:
+        self._processes = 1 if options.engine == "in-process" else options.worker_count()
+
+    def survey(self) -> Survey:
+        """Made once, since it looks at every media file."""
+        if self._survey is None:
+            tables = chosen_rows(self.samples, self.settings.limit)
+            with reading({self.folder: self._digest}):
+                self._survey = survey_tables(self.folder, self._locations, tables, self._processes)
+        return self._survey
+
+    def versions(self) -> dict[str, str]:
+        """Without any file there is none: the media was deleted, or lies on another machine."""
+        survey = self.survey() if self._kinds else None
+        return {survey.newest: survey.version} if survey and survey.newest else {}
+
+    def memo(self) -> bytes:
+        return self._memo_head() + self._survey.dump() if self._survey else b""
+
+    def recall(self, memo: bytes) -> None:
+        head = self._memo_head()
+        self._survey = Survey.load(memo[len(head) :]) if memo.startswith(head) else None
+
+    def _memo_head(self) -> bytes:
+        return digest([self._digest, self.settings.limit]).encode()
+
+    def reuse(self, plan: StagePlan[EncodeWork], output: str, cold: bool) -> EncodeReuse:
+        whole = plan if plan.sample else self.plan()  # A trial's has only a few of the samples.
+        parts = [part for part in whole.parts if isinstance(part, EncodePart)]
+        return EncodeReuse(
+            parts, self.survey, bool(self._kinds), self._encoder_digest(), output, cold
+        )
 
     def relabelled(self, old: Manifest) -> EncodeManifest | None:
         """If only budgets differ, and they are for media that the samples do not have."""
@@ -133,7 +170,7 @@ class EncodeStage(Stage[EncodePart, EncodeManifest]):
         inputs, new = self.inputs(), model.info
         if {**old.inputs, "checkpoint": ""} != {**inputs, "checkpoint": ""}:
             return None
-        met = {part for kind in self._kinds() for part in _PARTS_MET.get(kind, ())}
+        met = {part for kind in self._kinds for part in _PARTS_MET.get(kind, ())}
         if any(changed & set(part.budgets) for kind, part in model.media.items() if kind in met):
             return None
         idle = {kind: values for kind, values in new.processor.items() if kind not in met}
@@ -142,32 +179,15 @@ class EncodeStage(Stage[EncodePart, EncodeManifest]):
         )
         if digest(moved) != digest(new):
             return None
-        return structs.replace(old, settings=settings, inputs=inputs, model=new)
+        is_ours = old.encoder == encoder_digest(model, before, old.model)
+        encoder = self._encoder_digest() if is_ours else None
+        return structs.replace(old, settings=settings, inputs=inputs, model=new, encoder=encoder)
 
     def may_be_mended(self, output: str, rejects: Iterable[Reject]) -> bool:
-        """Only if a file is back or newer, since most large datasets have a few bad ones."""
-        reasons = {(reject.source, reject.record): reject.reason for reject in rejects}
-        manifests = [storage.join(folder, MANIFEST) for folder in (self.folder, output)]
-        for sample in self._samples_from(reasons.keys()):
-            paths = [file.path for file in sample.files()]
-            if not all(map(self._is_allowed, paths)):
-                continue
-            if reasons[sample.source, sample.record] == "missing_media":
-                if all(map(storage.exists, paths)):
-                    return True
-            elif any(storage.changed_after(*pair) for pair in product(paths, manifests)):
-                return True
-        return False
+        """A file that is back or newer changes the `versions`, if the folder has those."""
+        return read_any_manifest(output).versions is UNSET
 
-    def _samples_from(self, origins: Container[tuple[str, int]]) -> Iterator[Sample]:
-        for part in self.samples.parts:
-            table = read_table(path := storage.join(self.folder, part.name), ["source", "record"])
-            listed = zip(table["source"].to_pylist(), table["record"].to_pylist(), strict=True)
-            yield from read_samples(path, [n for n, pair in enumerate(listed) if pair in origins])
-
-    def _is_allowed(self, path: str) -> bool:
-        return not storage.is_remote(path) or storage.lies_under(path, self._locations)
-
+    @cached_property
     def _kinds(self) -> set[str]:
         """Of media, as the model will see them."""
         paths = [storage.join(self.folder, part.name) for part in self.samples.parts if part.count]
@@ -175,72 +195,35 @@ class EncodeStage(Stage[EncodePart, EncodeManifest]):
         kinds = {kind for table in tables for kind, counts in table.items() if counts.any()}
         return kinds | {"video"} if "image" in kinds and self.settings.image_as_video else kinds
 
-    def run(self, part: EncodePart, out: PartOutput) -> None:
-        with reading({self.folder: self._digest}):
-            table = part.table
-            data = _table(self.folder, table.name, table.size, table.crc32) if table else None
-            self._write(part, read_samples(part.path, part.rows, data), out)
+    def run(self, part: EncodeWork, out: PartOutput) -> None:
+        self._worker.run(part, out)
 
-    def _write(self, part: EncodePart, samples: Iterable[Sample], out: PartOutput) -> None:
-        name, index = part_name(part.number), list[IndexRow]()
-        with out.open(name) as tar:
-            for sample in _read_ahead(samples):
-                for document in out.attempt(sample, self._encode) or ():
-                    key = record_key(part.number, len(index))
-                    index.append(document.write(tar, key, identity_of(sample)))
-                    measure(out.receipt.tally.lengths, document)
-            end_tar(tar)
-        if index:
-            out.list_part(name, tar, len(index))
-            out.write_index(index_name(name), dump_index(index))
-
-    def _encode(self, sample: Sample, notes: set[str]) -> list[EncodedDocument]:
-        for file in sample.files():
-            if not self._is_allowed(file.path):
-                raise BadSample(
-                    "remote_media", f"{file.path[:200]} is a URL; ingest again with --allow-remote"
-                )
-            # The first release kept no checksums of a tar's members, only the digest of the tar.
-            if file.path == sample.source and file.crc32 is None and self._has_changed(file.path):
-                raise changed_since_ingest(file)
-        compact = self.settings.store == "compact"
-        if not isinstance(self.encoder, Model):
-            return self.encoder.encode(sample, notes, compact)
-        return encode_sample(sample, self.encoder, notes, self.settings.seed, compact)
-
-    def _has_changed(self, tar: str) -> bool:
-        if tar not in self._changed:
-            known = self._annotations.get(tar) if storage.file_size(tar) else None
-            self._changed[tar] = bool(known) and known != storage.content_digest(tar, True)
-        return self._changed[tar]
+    def forecast(self, output: str, cold: bool) -> tuple[int, float]:
+        """How many samples a run would encode, and about how many of those would decode media."""
+        reuse = self.reuse(self.plan(), output, cold)
+        count, parts = reuse.to_do(FORESEEN)
+        supplied = (part for part in reuse.supplied(parts, ()) if isinstance(part, EncodePart))
+        decoding = [found for part in supplied for found in self._worker.would_decode(part)]
+        return count, count * sum(decoding) / max(len(decoding), 1)
 
     def remarks(self, totals: Totals, probe: bool) -> list[str]:
         model = self.encoder
-        return describe(totals.lengths, model, probe) if isinstance(model, Model) else []
+        lines = describe(totals.lengths, model, probe) if isinstance(model, Model) else []
+        if totals.reused and not probe:
+            lines.append(
+                f"{totals.reused:,} of the {totals.counts.kept:,} samples were taken over; "
+                f"{totals.decoded:,} media item(s) were decoded"
+            )
+        return lines
 
-    def finish(self, plan: StagePlan[EncodePart], **common: Any) -> EncodeManifest:
+    def finish(self, plan: StagePlan[EncodeWork], **common: Any) -> EncodeManifest:
         encoder, info = self.encoder, self.encoder.info
         if isinstance(encoder, Model):
             ids = vocabulary_in(encoder.tokenizer.definition)
             common["vocabulary"] = vocabulary_digest(ids, info.vocab_size)
-        return EncodeManifest(**common, requires=info.requires(), model=info)
-
-
-@lru_cache(1)
-def _table(folder: str, name: str, size: int, crc32: int) -> bytes:
-    """Kept, since a worker's next part mostly comes from the same table."""
-    return read_listed(folder, File(name, size, crc32))
-
-
-def _read_ahead(samples: Iterable[Sample]) -> Iterator[Sample]:
-    """The disk fetches the next samples' files while this one's are decoded."""
-    waiting = deque[Sample]()
-    for sample in samples:
-        for file in islice(sample.files(), _AHEAD):
-            storage.expect(
-                file.path, file.offset or 0, min(file.size or _AHEAD_BYTES, _AHEAD_BYTES)
-            )
-        waiting.append(sample)
-        if len(waiting) > _AHEAD:
-            yield waiting.popleft()
-    yield from waiting
+        common["versions"] = common["versions"] or {}
+        stored = any(is_store_file(file.name) for file in common["indexes"])
+        requires = info.requires() + [MEDIA_STORE] * stored
+        return EncodeManifest(
+            **common, requires=requires, model=info, encoder=self._encoder_digest()
+        )

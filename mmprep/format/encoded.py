@@ -13,11 +13,13 @@ from numpy.typing import NDArray
 from mmprep import storage
 from mmprep.errors import RunError
 from mmprep.format.manifest import REMAKE, File, digest, read_listed
+from mmprep.format.media_store import KEY_SIZE
 from mmprep.format.meta import IGNORE, Document, MediaItem, Meta, TurnSpans, vision_patches
 from mmprep.format.records import (
     ArrayMember,
     Record,
     media_file,
+    media_size,
     token_members,
     write_head,
     write_members,
@@ -41,8 +43,16 @@ class IndexRow(Origin):
     head_size: int
     """The bytes before the media: `meta.json` and the token arrays."""
     size: int
+    """With the media, wherever that lies."""
     identity: int | None = None
-    """Its sample's `identity_of`. Older indexes lack the column."""
+    """Its sample's `identity_of`. Older indexes lack this column and the next ones."""
+    checksum: int | None = None
+    """The record's."""
+    fingerprint: bytes | None = None
+    """Of its sample's content and media files. Only a sample's first document has these three."""
+    notes: list[str] | None = None
+    stored_keys: list[bytes] | None = None
+    """All that the sample needs of the folder's media."""
 
 
 _SCHEMA = pa.schema(
@@ -62,8 +72,14 @@ _SCHEMA = pa.schema(
         "head_size": pa.int64(),
         "size": pa.int64(),
         "identity": pa.uint32(),
+        "checksum": pa.uint32(),
+        "fingerprint": pa.binary(KEY_SIZE),
+        "notes": pa.list_(pa.string()),
+        "stored_keys": pa.list_(pa.binary(KEY_SIZE)),
     }
 )
+_VARIED = ("id", "record", "key", "offset", "identity", "checksum", "fingerprint")
+_LATER_COLUMNS = _SCHEMA.names[_SCHEMA.names.index("identity") :]
 
 
 @dataclass(frozen=True)
@@ -87,7 +103,7 @@ class EncodedDocument:
         tensors: list[ArrayMember],
     ) -> Self:
         tokens = token_members(arrays)
-        group = digest([sample.source, sample.record]) if role else None
+        group = _group(sample) if role else None
         document = Document(
             sample.id, sample.source, sample.record, group, role, sample.extra, turns
         )
@@ -96,9 +112,24 @@ class EncodedDocument:
         targets = int(np.count_nonzero(arrays["labels"] != IGNORE))
         return cls(meta, list(tokens.values()), tensors, len(arrays["input_ids"]), targets)
 
+    @classmethod
+    def again(cls, data: memoryview, row: Mapping[str, Any], origin: Origin) -> Self:
+        """From an earlier record and its row of the index. The sample may have a new place."""
+        meta = (record := Record.parse(data, "", 0)).meta
+        if record.checksum != row["checksum"]:
+            raise RunError("another record lies in its place")
+        document = meta.documents[0]
+        document.id, document.source, document.record = origin.id, origin.source, origin.record
+        document.group = document.group and _group(origin)
+        tokens = [
+            ArrayMember(member, b"", data[record.offsets[member.file] :][: member.size])
+            for member in meta.members.values()
+        ]
+        return cls(meta, tokens, [], row["length"], row["targets"])
+
     def write(self, tar: storage.Writer, key: str, identity: int | None = None) -> IndexRow:
         offset, document, media = tar.size, self.meta.documents[0], self.meta.media
-        write_head(tar, key, self.meta, self.tokens)
+        checksum = write_head(tar, key, self.meta, self.tokens)
         head_size = tar.size - offset
         write_members(tar, key, self.tensors)
         return IndexRow(
@@ -115,19 +146,31 @@ class EncodedDocument:
             media_refs=[item.ref for item in media],
             offset=offset,
             head_size=head_size,
-            size=tar.size - offset,
+            size=head_size + sum(map(media_size, media)),
             identity=identity,
+            checksum=checksum,
         )
+
+
+def _group(origin: Origin) -> str:
+    return digest([origin.source, origin.record])
 
 
 def with_members(
     media: Sequence[tuple[MediaItem, Mapping[str, NDArray[Any]]]],
 ) -> tuple[list[MediaItem], list[ArrayMember]]:
-    """A document's items with their tensors listed as `members`, and those to write."""
+    """A document's items with their tensors listed as `members`, and those to write.
+
+    An item that is `stored` has its members already, and no tensors.
+    """
     items, written = [], list[ArrayMember]()
     for number, (item, tensors) in enumerate(media):
         arrays = {name: ArrayMember.of(media_file(number, name), v) for name, v in tensors.items()}
-        items.append(replace(item, members={name: a.member for name, a in arrays.items()}))
+        members = {name: array.member for name, array in arrays.items()} | {
+            name: replace(member, file=media_file(number, name))
+            for name, member in item.members.items()
+        }
+        items.append(replace(item, members=members))
         written += arrays.values()
     return items, written
 
@@ -162,11 +205,11 @@ def index_name(part: str) -> str:
 
 def dump_index(rows: Sequence[IndexRow]) -> memoryview:
     columns = {name: [getattr(row, name) for row in rows] for name in _SCHEMA.names}
-    return dump_table(pa.table(columns, _SCHEMA))
+    return dump_table(pa.table(columns, _SCHEMA), varied=_VARIED)
 
 
 def read_index(folder: str, part: File, columns: list[str], listed: File | None = None) -> pa.Table:
     """Given the manifest's entry for the index, all its bytes are checked."""
     path = storage.join(folder, index_name(part.name))
     data = read_listed(folder, listed) if listed else None
-    return read_table(path, columns, part.count, data, optional=["identity"])
+    return read_table(path, columns, part.count, data, optional=_LATER_COLUMNS)

@@ -20,7 +20,9 @@ REMAKE = "restore it, or delete it and run the command that made it again with -
 _ASKED_SINGLY = 4
 PAGES, CHANNELS = "image-pages", "audio-channels"
 """Samples choose a page or a channel, or list channels. An older release would show others."""
-FEATURES = frozenset([TOKEN_ARRAYS, BATCHING, PAGES, CHANNELS])
+MEDIA_STORE, LINKED_MEDIA = "media-store", "linked-media"
+"""The records of encoded parts, or of shards, do not hold their media."""
+FEATURES = frozenset([TOKEN_ARRAYS, BATCHING, PAGES, CHANNELS, MEDIA_STORE, LINKED_MEDIA])
 """The entries of a manifest's `requires` list that this release can honour, besides layouts."""
 
 
@@ -60,8 +62,8 @@ class Manifest(Struct, kw_only=True, tag_field="stage"):
     inputs: dict[str, Any]
     """Digests of what was read. With the settings, they decide whether the folder is current."""
     versions: dict[str, str] | UnsetType = UNSET
-    """Of the input files that are too large to digest whole. They decide that too, but are no
-    part of `digest`: if a touched file gives the same samples, the next stage stays current."""
+    """Of the input files that are not digested whole, such as media. They decide that too, but are
+    no part of `digest`: if a touched file gives the same samples, the next stage stays current."""
     counts: Counts
     reasons: dict[str, int]
     """Rejected records, by reason."""
@@ -102,6 +104,8 @@ class EncodeManifest(Manifest, kw_only=True, tag="encode"):
     model: ModelInfo
     vocabulary: str | None = None
     """A digest of each id's token. Generation data and older folders have none."""
+    encoder: str | None = None
+    """A digest of the settings, the model and the code. While it stays, documents can be reused."""
 
     def contradiction(self) -> str | None:
         if not self.counts.kept <= self._listed() <= 2 * self.counts.kept:  # A pair is two.
@@ -153,6 +157,23 @@ class HeldOut(Struct):
     sources: list[Source]
 
 
+class Link(Struct):
+    """From linked shards to an encoded folder."""
+
+    path: str
+    """Where it lay."""
+    relative: str | None
+    """From the shards' folder, if both lay on one machine or in one bucket."""
+
+    def followed(self, shards: str) -> str:
+        """The two folders may have moved together, or the shards alone."""
+        if self.relative is None:
+            return self.path
+        beside = storage.absolute(storage.join(storage.real(shards), self.relative))
+        found = (f for f in (beside, self.path) if storage.exists(storage.join(f, MANIFEST)))
+        return next(found, beside)
+
+
 class PackManifest(Manifest, kw_only=True, tag="pack"):
     counts: PackCounts
     layout: str = "packed"
@@ -169,6 +190,8 @@ class PackManifest(Manifest, kw_only=True, tag="pack"):
     vocabulary: str | None = None
     sources: list[Source]
     validation: HeldOut | None = None
+    links: list[Link] | UnsetType = UNSET
+    """With `--media link`, for each of `sources`."""
 
     def validation_shards(self) -> list[File]:
         """They are kept out of `parts`, so that no reader trains on them by mistake."""

@@ -91,6 +91,10 @@ class MediaItem(Struct, omit_defaults=True):
     """If `encoding` is `original`."""
     with_sound: bool = False
     """Of a video: the next item is its own sound, with the same `block` and `spans` between its."""
+    stored: str | None = None
+    """Its key in an encoded folder's media, if its members lie there and not in this record."""
+    store: int = 0
+    """Of a linked pack: which of the manifest's `links` that folder is."""
 
     @classmethod
     def unwritten(

@@ -1,6 +1,7 @@
 """One WebDataset sample in a tar: `meta.json`, the token arrays, then the media in token order.
 
-Encoded parts and shards share this form, so that `pack` copies media members as they are.
+Encoded parts and shards share this form. An item's members may lie in a folder's `media_store`
+instead, in the same form, so that `pack` copies them as they are.
 """
 
 import io
@@ -19,7 +20,7 @@ from numpy.typing import NDArray
 from mmprep import storage
 from mmprep.errors import RunError
 from mmprep.format.manifest import REMAKE
-from mmprep.format.meta import Member, Meta
+from mmprep.format.meta import MediaItem, Member, Meta
 
 BLOCK = 512
 META = "meta.json"
@@ -54,6 +55,11 @@ def load_meta(data: bytes | memoryview) -> Meta | None:
 
 def _padded(size: int) -> int:
     return size + -size % BLOCK
+
+
+def media_size(item: MediaItem) -> int:
+    """The bytes of its members in a tar, with their headers."""
+    return sum(BLOCK + _padded(member.size) for member in item.members.values())
 
 
 def media_file(number: int, name: str) -> str:
@@ -143,11 +149,19 @@ def write_members(
         out.write(bytes(-out.size % BLOCK))
 
 
+def write_file(out: storage.Writer, name: str, data: bytes) -> None:
+    _write_header(out, name, len(data))
+    out.write(data + bytes(-len(data) % BLOCK))
+
+
+def read_file(data: memoryview, path: str) -> memoryview:
+    """What `write_file` was given."""
+    return data[BLOCK : BLOCK + _meta_size(data, path)]
+
+
 def write_head(out: storage.Writer, key: str, meta: Meta, tokens: Iterable[ArrayMember]) -> int:
     """All of a record but its media, which `write_members` appends. Returns its `checksum`."""
-    data = dump_meta(meta)
-    _write_header(out, f"{key}.{META}", len(data))
-    out.write(data + bytes(-len(data) % BLOCK))
+    write_file(out, f"{key}.{META}", data := dump_meta(meta))
     write_members(out, key, tokens)
     return _checksum_in(data)
 
@@ -170,7 +184,7 @@ class Record:
     offset: int
     meta: Meta
     offsets: dict[str, int]
-    """By member file, from the record's first byte."""
+    """By member file, from the record's first byte, as if it held all its media."""
     tokens: dict[str, NDArray[np.int32]] = field(default_factory=dict)
     """Its token arrays, if `read` gave it."""
     key: str = ""
@@ -208,15 +222,14 @@ class Record:
         end = self.offsets[member.file] + member.size
         return slice(end - math.prod(member.shape) * np.dtype(member.dtype).itemsize, end)
 
-    def read_tensor(self, member: Member, index: int | None = None) -> NDArray[Any]:
-        """A media member, or one entry of its first axis."""
-        values, shape = self.values(member), member.shape
-        start, size = self.offset + values.start, values.stop - values.start
-        if index is not None:
-            size, shape = size // shape[0], shape[1:]
-            start += index * size
-        data = storage.read_range(self.path, start, size) if size else b""
-        return np.frombuffer(data, member.dtype).reshape(shape)
+    def start_of(self, item: MediaItem) -> int:
+        """Of the header of its first member."""
+        return next((self.offsets[member.file] - BLOCK for member in item.members.values()), 0)
+
+    @property
+    def size(self) -> int:
+        """With all its media."""
+        return max(self.offsets[m.file] + _padded(m.size) for m in members_of(self.meta))
 
 
 def _meta_size(data: memoryview, path: str) -> int:

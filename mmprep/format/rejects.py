@@ -10,6 +10,8 @@ from mmprep.errors import BadSample
 from mmprep.sample import Origin
 
 REJECTS = "rejects.jsonl"
+RETRIED = frozenset(("timeout", "crash", "out_of_memory", "unreachable"))
+"""The rejects that may be the doing of the machine or the network as much as of the sample."""
 
 
 class Reject(msgspec.Struct):

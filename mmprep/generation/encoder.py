@@ -1,7 +1,8 @@
 """A sample becomes the named tensors that a video generator trains on."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from mmprep.generation.captions import clean_caption
 from mmprep.generation.features import read_features
 from mmprep.generation.pixels import Canvas, references
 from mmprep.generation.tokenizer import CaptionTokenizer
+from mmprep.media.cache import MediaCache
 from mmprep.media.compact import Tensors, compacted
 from mmprep.media.source import name_of, reference_of
 from mmprep.media.video.sampling import with_rate
@@ -30,6 +32,8 @@ from mmprep.settings import Inapplicable
 MAX_CHARACTERS = 100_000
 """Of all of a record's captions."""
 
+_Items = tuple[list[tuple[MediaItem, Tensors]], float | None]
+
 
 @dataclass(frozen=True)
 class GenerationEncoder:
@@ -42,11 +46,13 @@ class GenerationEncoder:
     inapplicable: Inapplicable = field(default_factory=dict)
     """Empty: its settings say for themselves which do not apply."""
 
-    def encode(self, sample: Sample, notes: set[str], compact: bool) -> list[EncodedDocument]:
+    def encode(
+        self, sample: Sample, notes: set[str], compact: bool, cache: MediaCache | None = None
+    ) -> list[EncodedDocument]:
         sample = with_source_rate(sample)
         budgeted = replace(self, canvas=self._canvas(sample, notes))
         return [
-            budgeted._encode(sample, role, _parts(turns), notes, compact)
+            budgeted._encode(sample, role, _parts(turns), notes, compact, cache)
             for role, turns in sample.documents().items()
         ]
 
@@ -65,14 +71,26 @@ class GenerationEncoder:
             raise wrong_budget(error) from None
 
     def _encode(
-        self, sample: Sample, role: str | None, parts: list[Part], notes: set[str], compact: bool
+        self,
+        sample: Sample,
+        role: str | None,
+        parts: list[Part],
+        notes: set[str],
+        compact: bool,
+        cache: MediaCache | None,
     ) -> EncodedDocument:
         texts = [part for part in parts if isinstance(part, Text)]
         media = [part for part in parts if not isinstance(part, Text)]
         if len(texts) > 1 or not parts:
             raise BadSample("bad_record", "a generator takes one caption; join or add the texts")
         captions = self._cleaned(texts[0], notes) if texts else []
-        items, rate = self._media(media, bool(captions), notes, compact)
+        decode = partial(self._media, media, bool(captions), compact=compact)
+        files = [part for part in media if isinstance(part, Media)]
+        if cache and files and files == media:
+            given = record_budgets(sample), bool(captions)
+            items, rate = _through(cache, files, given, decode, notes)
+        else:
+            items, rate = decode(notes)
         if not captions and not any(item.kind == kinds.FEATURES for item, _ in items):
             captions = [""]
             notes.add("no caption, so the prompt is empty")
@@ -82,7 +100,8 @@ class GenerationEncoder:
         for number, tokenizer in enumerate(self.tokenizers if captions else ()):
             arrays[f"ids-{number}"], arrays[f"lengths-{number}"] = tokenizer.encode(captions, notes)
         if arrays:
-            items.insert(0, (MediaItem.unwritten(kinds.CAPTIONS, "", None), arrays))
+            item, first = MediaItem.unwritten(kinds.CAPTIONS, "", None), next(iter(files), None)
+            items.insert(0, (cache.stored(item, arrays, first), {}) if cache else (item, arrays))
         return EncodedDocument.of(
             sample, role, [], self._token_arrays(arrays), *with_members(items)
         )
@@ -111,7 +130,7 @@ class GenerationEncoder:
 
     def _media(
         self, media: Sequence[Part], captioned: bool, notes: set[str], compact: bool
-    ) -> tuple[list[tuple[MediaItem, Tensors]], float | None]:
+    ) -> _Items:
         """Also gives the rate of the frames."""
         if len(media) == 1 and isinstance(only := media[0], Tensor):
             features = read_features(only, captioned, notes)
@@ -155,6 +174,24 @@ class GenerationEncoder:
         if media and kinds.TARGET not in found:
             raise _unsupported("the record has conditions but no target; add its video")
         return {kind: found[kind] for kind in _ALIGNED if kind in found}, pictures
+
+
+def _through(
+    cache: MediaCache,
+    media: Sequence[Media],
+    given: object,
+    decode: Callable[[set[str]], _Items],
+    notes: set[str],
+) -> _Items:
+    """A record's media is aligned as a whole, and so is kept as a whole."""
+
+    def make(heard: set[str]) -> tuple[tuple[list[MediaItem], float | None], None]:
+        items, rate = decode(heard)
+        return ([cache.stored(item, tensors, media[0]) for item, tensors in items], rate), None
+
+    kind = tuple[list[MediaItem], float | None]
+    items, rate = cache.cached(media, [given, list(map(reference_of, media))], make, kind, notes)
+    return [(item, {}) for item in items], rate
 
 
 _ALIGNED = (kinds.TARGET, kinds.SOURCE, kinds.MASK)

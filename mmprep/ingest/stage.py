@@ -92,6 +92,11 @@ class IngestStage(Stage[IngestPart, IngestManifest]):
         )
         return bool(rooted or self.settings.by_name or self.settings.dedup)
 
+    @property
+    def fetches(self) -> bool:
+        """Whether reading a record may download its media."""
+        return bool(self._given.unfetched or self.settings.allow_remote)
+
     def prepare(self) -> None:
         if self.settings.limit and self._given.unfetched:
             self._fetched(self.plan().parts)

@@ -15,6 +15,7 @@ from mmprep import storage
 from mmprep.errors import SettingsError
 from mmprep.format.encoded import read_index
 from mmprep.format.manifest import EncodeManifest, File, IngestManifest, Manifest, PackManifest
+from mmprep.format.media_store import MediaFinder
 from mmprep.format.meta import IGNORE, MediaItem
 from mmprep.format.records import Record, read_opening
 from mmprep.format.samples import read_samples
@@ -32,6 +33,13 @@ class InspectedPack(Record):
 
     name: str = ""
     """For a pack, where it lies."""
+
+    @cached_property
+    def _finder(self) -> MediaFinder:
+        return MediaFinder.beside(self.path)
+
+    def read_tensor(self, item: MediaItem, name: str, index: int | None = None) -> NDArray[Any]:
+        return self._finder.tensor(self, item, name, index)
 
     @cached_property
     def lengths(self) -> list[int]:

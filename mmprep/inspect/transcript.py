@@ -90,9 +90,7 @@ def of_document(row: InspectedPack, number: int, vocabulary: Vocabulary) -> Tran
     ]
     for item in media:
         if item.kind == CAPTIONS:
-            stored = (
-                row.read_tensor(item.members[name]).tolist() for name in ("ids-0", "lengths-0")
-            )
+            stored = (row.read_tensor(item, name).tolist() for name in ("ids-0", "lengths-0"))
             for caption, size in zip(*stored, strict=True):
                 pieces = _pieces(caption, [0] * size, range(size), vocabulary)
                 turns.append(("caption", list(pieces)))

@@ -7,12 +7,15 @@ from typing import Any
 from mmprep import storage
 from mmprep.errors import RunError, SettingsError
 from mmprep.format.manifest import MANIFEST, dump_manifest, require_whole
-from mmprep.format.rejects import REJECTS
+from mmprep.format.rejects import REJECTS, RETRIED
 from mmprep.jobs.folder import Job, OutputFolder
 from mmprep.jobs.options import RunOptions
 from mmprep.jobs.stage import Stage
-from mmprep.jobs.status import RETRIED, FolderState, Status, read_state, status_of
+from mmprep.jobs.status import FolderState, Status, read_state, status_of
 from mmprep.jobs.tally import Tally, Totals, failure_reason, rejects_error
+
+_ROOM = 1.5
+"""The free space that lets an output stay, in its own size."""
 
 
 @contextmanager
@@ -23,38 +26,54 @@ def claimed(
     planned: Tally,
     options: RunOptions,
     keep_current: bool,
-) -> Iterator[bool]:
-    """Holds the folder, and says whether it needs work. A finished one may be read-only.
+) -> Iterator[OutputFolder | None]:
+    """Holds the folder, and gives the one to work in, if there is work. That may be its successor.
 
-    `planned` are the records whose fate planning has settled.
+    A finished one may be read-only. `planned` are the records whose fate planning has settled.
     """
 
-    def look() -> tuple[FolderState, Status]:
-        state = read_state(folder, stage, job, options, planned)
-        return state, status_of(job, state, options, keep_current)
+    def look() -> tuple[OutputFolder, FolderState, Status]:
+        state = read_state(working := folder.working_on(job), stage, job, options, planned)
+        return working, state, status_of(job, state, options, keep_current)
 
-    if not folder.is_untidy() and look()[1].action == "keep":
-        yield False
+    if not folder.is_untidy() and look()[2].action == "keep":
+        yield None
         return
     with folder.locked():
-        state, status = look()
+        folder.promote()
+        working, state, status = look()
         if status.action == "relabel" and state.relabelled:
             folder.write(MANIFEST, [dump_manifest(state.relabelled)])
-            state, status = look()
+            working, state, status = look()
         if status.action in ("make", "replace"):
             _require_replaceable(folder, job, state, status, options)
             if state.job:
                 stage.require_independent(folder.root)
                 if state.manifest:
                     _require_prospect(folder, planned, options)
+            folder.discard_successor()
+            working = folder.successor() if _can_stay(folder, stage) else folder
+            if state.job and not working.outer:
                 folder.clear()
             folder.refuse_strangers(stage.patterns)
-            folder.begin(job)
+            working.begin(job)
         elif status.action == "resume" and options.retry_rejects:
-            _reopen(folder, job)
-        yield status.action != "keep"
-        if manifest := folder.manifest():
-            folder.tidy(keep_receipts=not RETRIED.isdisjoint(manifest.reasons))
+            _reopen(working, job)
+        yield None if status.action == "keep" else working
+        folder.promote()
+        is_over = status.action == "keep" or not folder.successor().job()
+        if is_over and (manifest := folder.manifest()):
+            folder.tidy(manifest)
+
+
+def _can_stay(folder: OutputFolder, stage: Stage[Any, Any]) -> bool:
+    """Whether a finished output stays until its successor is whole.
+
+    On object storage a large one does not, since moving it there would copy it.
+    """
+    if not folder.manifest():
+        return False
+    return stage.reuses or (storage.free_bytes(folder.root) or 0) > _ROOM * folder.size()
 
 
 def _require_replaceable(

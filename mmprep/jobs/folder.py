@@ -4,19 +4,23 @@ import fnmatch
 import os.path
 import tempfile
 import uuid
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
-from functools import cache, partial
+from dataclasses import dataclass, field, replace
+from functools import cache
+from itertools import filterfalse
 from typing import Any
 
 import msgspec
 
 from mmprep import storage
 from mmprep.errors import RunError, SettingsError
-from mmprep.format.manifest import MANIFEST, File, Manifest, digest, is_whole, read_any_manifest
-from mmprep.format.rejects import REJECTS
-from mmprep.jobs.output import Receipt
+from mmprep.format.manifest import MANIFEST, File, Manifest, digest, read_any_manifest
+from mmprep.format.media_store import MEDIA, is_store_file, store_files
+from mmprep.format.rejects import REJECTS, RETRIED
+from mmprep.jobs import machine
+from mmprep.jobs.options import RunOptions
+from mmprep.jobs.output import PartOutput, Receipt
 from mmprep.jobs.stage import Stage
 from mmprep.settings import flag
 
@@ -27,6 +31,9 @@ _RECEIPTS = f"{WORK}/receipts"
 _DRAFTS = f"{WORK}/drafts"
 _LEASES = f"{WORK}/leases"
 _STAMP = f"{WORK}/stamp"
+_NEXT = f"{WORK}/next"
+"""Where an output is made that is to replace a finished one."""
+_MEMO = f"{WORK}/memo"
 _CLEARED = "cleared"
 _FLUSH_SECONDS = 300
 """Well over the time for which a kernel holds back what was written."""
@@ -41,7 +48,8 @@ class Job(msgspec.Struct, omit_defaults=True):
     versions: dict[str, str] = {}
 
     @classmethod
-    def of(cls, stage: Stage[Any, Any]) -> "Job":
+    def of(cls, stage: Stage[Any, Any], output: str, options: RunOptions) -> "Job":
+        stage.expect(output, options)
         return cls(
             stage.manifest_type.stage(), stage.settings.saved(), stage.inputs(), stage.versions()
         )
@@ -58,6 +66,8 @@ class Job(msgspec.Struct, omit_defaults=True):
             return "; ".join(changes)
         if self.inputs == old.inputs:
             for path in (p for p, now in self.versions.items() if old.versions.get(p) != now):
+                if self.stage == "encode":
+                    return f"media files were replaced or removed since; the newest is {path}"
                 return f"{path} was modified since"
         changed = [name for name in self.inputs if old.inputs.get(name) != self.inputs[name]]
         now, before = (job.inputs.get("annotations", []) for job in (self, old))
@@ -80,13 +90,46 @@ class OutputFolder:
     """Of the job's settings. They stand in for those that an earlier release did not have."""
     versions: dict[str, str] = field(default_factory=dict, compare=False)
     """The job's. Where an earlier release noted none, they stand in for files that are older."""
+    outer: str = ""
+    """The folder that this one is to replace, if any. They have their media store in common."""
 
     @classmethod
     def of(cls, root: str, stage: Stage[Any, Any], job: Job, stamp: str = "") -> "OutputFolder":
         return cls(root, stamp, stage.settings.saved_defaults(), job.versions)
 
     def path(self, name: str) -> str:
-        return storage.join(self.root, name)
+        return storage.join((is_store_file(name) and self.outer) or self.root, name)
+
+    def successor(self) -> "OutputFolder":
+        return replace(self, root=self.path(_NEXT), outer=self.root)
+
+    def working_on(self, job: Job) -> "OutputFolder":
+        """Its successor, if the job has begun there."""
+        return successor if (successor := self.successor()).job() == job else self
+
+    def promote(self) -> None:
+        """Put a finished successor in its place. If this is interrupted, it is taken up again."""
+        if not (manifest := (successor := self.successor()).manifest()):
+            return
+
+        def move(name: str) -> None:
+            if storage.exists(successor.path(name)):
+                storage.move(successor.path(name), self.path(name))
+
+        storage.remove(successor.path(_JOB))
+        self.clear()
+        names = [file.name for file in manifest.parts + manifest.indexes]
+        list(storage.each(move, [*filterfalse(is_store_file, names), REJECTS], self.root))
+        move(MANIFEST)
+        if RETRIED & manifest.reasons.keys():
+            receipts = [f"{_RECEIPTS}/{task}.json" for task in successor.begun()]
+            list(storage.each(move, receipts, self.root))
+
+    def discard_successor(self) -> None:
+        """What it has added to the media store stays."""
+        self.successor().undo_unflushed(machine.booted())
+        storage.remove(self.successor().path(_JOB))
+        storage.remove_tree(self.path(_NEXT))
 
     def manifest(self) -> Manifest | None:
         return read_any_manifest(self.root) if storage.exists(self.path(MANIFEST)) else None
@@ -95,11 +138,13 @@ class OutputFolder:
         """The job that last wrote here, finished or not."""
         if manifest := self.manifest():
             settings = self.defaults | manifest.settings
-            versions = manifest.versions or self._versions_before(MANIFEST)
-            return Job(manifest.stage(), settings, manifest.inputs, versions)
+            versions = manifest.versions
+            if versions is msgspec.UNSET:
+                versions = self._versions_before(MANIFEST)
+            return Job(manifest.stage(), settings, manifest.inputs, self.versions and versions)
         if storage.exists(self.path(_JOB)):
             job = msgspec.json.decode(storage.read(self.path(_JOB)), type=Job)
-            job.versions = job.versions or self._versions_before(_JOB)
+            job.versions = self.versions and (job.versions or self._versions_before(_JOB))
             return job
         return None
 
@@ -111,7 +156,10 @@ class OutputFolder:
         }
 
     def holds(self, files: Iterable[File]) -> bool:
-        return all(storage.each(partial(is_whole, self.root), files, self.root))
+        return all(storage.each(self._is_whole, files, self.root))
+
+    def _is_whole(self, file: File) -> bool:
+        return storage.file_size(self.path(file.name)) == file.size
 
     def holds_work(self) -> bool:
         """Whether clearing the folder would lose a kept record."""
@@ -161,11 +209,12 @@ class OutputFolder:
             receipt = self._read_receipt(task)
         except FileNotFoundError:
             return None
-        whole = all(is_whole(self.root, file) for file in receipt.parts + receipt.indexes)
+        whole = all(map(self._is_whole, receipt.own_files()))
         return receipt if whole and receipt.stamp == self.stamp else None
 
     def clear(self) -> None:
-        """Remove the files that mmprep wrote here, and no others."""
+        """Remove the files that mmprep wrote here, and no others. The media store stays."""
+        self.undo_unflushed(machine.booted())
         manifest = self.manifest()
         storage.remove(self.path(_STAMP))
         # Unfinish the folder first, leaving a list, in case this is interrupted.
@@ -180,7 +229,7 @@ class OutputFolder:
         storage.remove(self.path(_JOB))
 
     def undo(self, task: str, receipt: Receipt) -> None:
-        paths = [self.path(file.name) for file in receipt.parts + receipt.indexes]
+        paths = [self.path(file.name) for file in receipt.own_files()]
         list(storage.each(storage.remove, paths, self.root))
         storage.remove(self._receipt_path(task))
 
@@ -193,26 +242,39 @@ class OutputFolder:
         last = max((time for time in times.values() if time < booted), default=0)
         for task in (task for task, time in times.items() if 0 <= last - time < _FLUSH_SECONDS):
             receipt = self._read_receipt(task)
-            if not all(map(self._is_intact, receipt.parts + receipt.indexes)):
+            if damaged := list(filter(self._is_damaged, receipt.parts + receipt.indexes)):
+                for file in damaged:
+                    storage.remove(self.path(file.name))
                 self.undo(task, receipt)
 
-    def _is_intact(self, file: File) -> bool:
-        return is_whole(self.root, file) and storage.file_crc32(self.path(file.name)) == file.crc32
+    def _is_damaged(self, file: File) -> bool:
+        path = self.path(file.name)
+        return storage.exists(path) and storage.file_crc32(path) != file.crc32
 
     def refuse_strangers(self, patterns: Sequence[str]) -> None:
-        """In a folder that is not yet ours, a file with one of our names is somebody else's."""
-        names = cache(storage.names_in)
+        """A file with one of our names that no manifest lists is somebody else's."""
+        names, ours = cache(storage.names_in), set[str]()
+        if manifest := self.manifest():
+            ours = {REJECTS, *(file.name for file in manifest.parts + manifest.indexes)}
         for pattern in (*patterns, REJECTS):
             inner, _, pattern = pattern.rpartition("/")
             for name in fnmatch.filter(names(self.path(inner)), pattern):
-                raise SettingsError(
-                    f"{storage.join(self.path(inner), name)} is in the way, and mmprep did not "
-                    "write it; move it, or choose another output folder"
-                )
+                if (found := storage.join(inner, name)) not in ours:
+                    raise SettingsError(
+                        f"{self.path(found)} is in the way, and mmprep did not write it; "
+                        "move it, or choose another output folder"
+                    )
 
     def begin(self, job: Job) -> None:
         self.write(_STAMP, [self.stamp.encode()])
         self.write(_JOB, [msgspec.json.encode(job)])
+
+    def memo(self) -> bytes:
+        path = self.path(_MEMO)
+        return storage.read(path) if storage.exists(path) else b""
+
+    def leave_memo(self, memo: bytes) -> None:
+        self.write(_MEMO, [memo])
 
     def bears_stamp(self) -> bool:
         try:
@@ -232,12 +294,18 @@ class OutputFolder:
         names = {f"{WORK}/{name}" for name in storage.names_in(self.path(WORK))}
         return bool(names - {_RECEIPTS})
 
-    def tidy(self, keep_receipts: bool) -> None:
+    def tidy(self, manifest: Manifest) -> None:
         """The job goes last: while it is there, an interrupted tidying is taken up again."""
-        for name in (_DRAFTS, _LEASES) if keep_receipts else (_DRAFTS, _RECEIPTS, _LEASES):
+        unused = set(store_files(self.root)) - {file.name for file in manifest.indexes}
+        list(storage.each(storage.remove, map(self.path, sorted(unused)), self.root))
+        if unused:
+            storage.remove_if_empty(self.path(MEDIA))
+        self.discard_successor()
+        keeps_receipts = RETRIED & manifest.reasons.keys()
+        for name in (_DRAFTS, _LEASES) if keeps_receipts else (_DRAFTS, _RECEIPTS, _LEASES):
             storage.remove_tree(self.path(name))
-        storage.remove(self.path(_STAMP))
-        storage.remove(self.path(_JOB))
+        for name in (_MEMO, _STAMP, _JOB):
+            storage.remove(self.path(name))
 
     @contextmanager
     def drafts(self, task: str) -> Iterator[str]:
@@ -274,8 +342,20 @@ class OutputFolder:
     def commit(self, task: str, drafts: str, receipt: Receipt) -> None:
         self.require_stamp()
         receipt.stamp = self.stamp
-        # The receipt goes first, so that no file of ours ever lies here unlisted. Flushing it
-        # would wait for a disk that is busy with earlier parts.
+        # The store's files need no list: whoever comes next finds them, and takes or removes them.
+        self._take(drafts, [file for file in receipt.indexes if is_store_file(file.name)])
+        # The receipt goes first, so that no other file of ours ever lies here unlisted. Flushing
+        # it would wait for a disk that is busy with earlier parts.
         self.write_receipt(task, receipt, durable=False)
-        for file in receipt.parts + receipt.indexes:
+        self._take(drafts, receipt.own_files())
+
+    def publish(self, write: Callable[[PartOutput], object]) -> list[File]:
+        """Add to the media store, outside any part. What it replaces may be removed at once."""
+        with self.drafts("store") as drafts:
+            write(out := PartOutput(drafts, durable=True))
+            self._take(drafts, out.receipt.indexes)
+        return out.receipt.indexes
+
+    def _take(self, drafts: str, files: Iterable[File]) -> None:
+        for file in files:
             storage.move(storage.join(drafts, file.name), self.path(file.name))

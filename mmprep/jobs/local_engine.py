@@ -4,6 +4,7 @@ Workers are new interpreters. Forked ones hang once the parent has used torch or
 and multiprocessing's spawned ones would import the caller's main script again.
 """
 
+import math
 import mmap
 import os
 import signal
@@ -16,12 +17,12 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from multiprocessing.connection import Pipe, wait
-from typing import Any, NamedTuple, Self
+from typing import Any, Generic, NamedTuple, Self
 
 from mmprep.errors import BadSample, RunError
 from mmprep.jobs.options import WorkerLimits
-from mmprep.jobs.output import Receipt
-from mmprep.jobs.task import Engine, Task, TaskRunner
+from mmprep.jobs.stage import P
+from mmprep.jobs.task import Engine, R, Runner, Task
 
 HEARTBEAT_BYTES = 16
 """Two numbers that the worker keeps current: whether it waits for storage, and its record."""
@@ -182,8 +183,8 @@ class InProcessEngine:
         pass
 
     def run(
-        self, runner: TaskRunner, tasks: Sequence[Task], report: Callable[[int], None]
-    ) -> list[Receipt | None]:
+        self, runner: Runner[R], tasks: Sequence[Task], report: Callable[[int], None]
+    ) -> list[R]:
         with ExitStack() as stack:
             # As in a worker: with more threads, sums can round otherwise and change the bytes.
             if torch := sys.modules.get("torch"):
@@ -210,8 +211,8 @@ class LocalEngine:
             worker.stop()
 
     def run(
-        self, runner: TaskRunner, tasks: Sequence[Task], report: Callable[[int], None]
-    ) -> list[Receipt | None]:
+        self, runner: Runner[R], tasks: Sequence[Task], report: Callable[[int], None]
+    ) -> list[R]:
         """Each task's result, in the order of `tasks`. An engine serves only one runner."""
         busy: dict[WatchedWorker, _Attempt] = {}
         try:
@@ -219,17 +220,17 @@ class LocalEngine:
         finally:
             for worker, attempt in busy.items():
                 worker.stop()
-                runner.folder.discard_drafts(attempt.task.name)
+                runner.abandon(attempt.task)
         return [results[task.name] for task in tasks]
 
     def _share_out(
         self,
-        runner: TaskRunner,
+        runner: Runner[R],
         tasks: Sequence[Task],
         report: Callable[[int], None],
         busy: dict[WatchedWorker, _Attempt],
-    ) -> dict[str, Receipt | None]:
-        results: dict[str, Receipt | None] = {}
+    ) -> dict[str, R]:
+        results: dict[str, R] = {}
         waiting = [_Attempt(task) for task in reversed(tasks)]
         while waiting or busy:
             for worker in self._workers:
@@ -258,7 +259,7 @@ class LocalEngine:
                     waiting.append(busy.pop(worker))
         return results
 
-    def _begin(self, worker: WatchedWorker, runner: TaskRunner, task: Task) -> None:
+    def _begin(self, worker: WatchedWorker, runner: Runner[R], task: Task) -> None:
         worker.restart_clock()
         try:
             if worker not in self._briefed:
@@ -279,3 +280,22 @@ def _receive(worker: WatchedWorker) -> tuple[str | None, Any]:
         return worker.connection.recv()  # type: ignore[no-any-return]
     except (EOFError, OSError):
         return "died", None
+
+
+@dataclass(frozen=True)
+class _Calls(Generic[R]):
+    function: Callable[[Any], R]
+    limits: WorkerLimits = WorkerLimits(math.inf, None)  # noqa: RUF009
+
+    def __call__(self, task: Task, report: Callable[[int], None]) -> R:
+        return self.function(task.part)
+
+    def abandon(self, task: Task) -> None:
+        pass
+
+
+def in_processes(function: Callable[[P], R], parts: Sequence[P], workers: int) -> list[R]:
+    """`map`, for work on the way to a plan. The function must pickle."""
+    tasks = [Task(f"planning-{number}", part) for number, part in enumerate(parts)]
+    with LocalEngine(workers, ()) as engine:
+        return engine.run(_Calls(function), tasks, lambda count: None)

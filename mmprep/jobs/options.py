@@ -9,7 +9,7 @@ from mmprep.errors import SettingsError
 from mmprep.jobs import machine
 from mmprep.settings import Settings
 
-ENCODE_ONLY = ("time_limit", "memory_limit", "check_disk")
+ENCODE_ONLY = ("time_limit", "memory_limit", "check_disk", "reuse")
 """Only `encode` runs decoders, and writes far more than it reads."""
 _MOST_GIGABYTES = 16
 
@@ -49,6 +49,9 @@ class RunOptions(Settings, frozen=True, kw_only=True):
     overwrite: Annotated[
         bool, Meta(description="Replace an existing output. Only mmprep's own files are removed.")
     ] = False
+    reuse: Annotated[
+        bool, Meta(description="Take over the samples and media that the output has already.")
+    ] = True
     time_limit: Annotated[
         float,
         Meta(gt=0, description="Seconds that one sample may take, besides waiting for files."),

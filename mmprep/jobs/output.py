@@ -10,6 +10,7 @@ from msgspec import Struct, field
 from mmprep import storage
 from mmprep.errors import BadSample
 from mmprep.format.manifest import File
+from mmprep.format.media_store import is_store_file
 from mmprep.format.rejects import Reject
 from mmprep.jobs.tally import Tally
 from mmprep.sample import Origin, Sample
@@ -26,6 +27,10 @@ class Receipt(Struct):
     indexes: list[File] = []
     tally: Tally = field(default_factory=Tally)
     stamp: str = ""
+
+    def own_files(self) -> list[File]:
+        """Not what it added to the media store, which outlasts it."""
+        return [file for file in self.parts + self.indexes if not is_store_file(file.name)]
 
 
 class StrictStop(Exception):
@@ -55,11 +60,12 @@ class PartOutput:
     def __init__(
         self,
         drafts: str,
-        strict: bool,
-        report: Callable[[int], None],
-        failed_records: Mapping[int, BadSample],
+        strict: bool = False,
+        report: Callable[[int], None] = lambda count: None,
+        failed_records: Mapping[int, BadSample] | None = None,
+        durable: bool = False,
     ) -> None:
-        self._failed_records, self._attempts = failed_records, 0
+        self._failed_records, self._attempts, self._durable = failed_records or {}, 0, durable
         self.receipt = Receipt()
         self._drafts = drafts
         self._strict = strict
@@ -70,8 +76,8 @@ class PartOutput:
     def attempt(self, sample: Sample, work: Callable[[Sample, set[str]], T]) -> T | None:
         """Account for one sample: rejected if `work` raises `BadSample`, otherwise kept.
 
-        `work` may add notes to the set that it is given. It must write nothing, since it may be
-        ended at any moment.
+        `work` may add notes to the set that it is given. It may be ended at any moment, and the
+        part then begins again.
         """
         self._attempts += 1
         result, notes = None, set[str]()
@@ -126,7 +132,7 @@ class PartOutput:
         self._unreported, self._reported_at = 0, time.monotonic()
 
     def open(self, name: str) -> storage.Writer:
-        return storage.Writer(storage.join(self._drafts, name))
+        return storage.Writer(storage.join(self._drafts, name), self._durable)
 
     def list_part(self, name: str, written: storage.Writer, count: int) -> None:
         self.receipt.parts.append(File(name, written.size, written.crc32, count))
@@ -137,5 +143,7 @@ class PartOutput:
         self.list_index(name, file)
 
     def list_index(self, name: str, written: storage.Writer) -> None:
-        """Any file that goes with the part."""
+        """Any file that goes with the part. It may have been opened under another name."""
+        if written.path != (path := storage.join(self._drafts, name)):
+            storage.move(written.path, path)
         self.receipt.indexes.append(File(name, written.size, written.crc32))

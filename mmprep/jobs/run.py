@@ -3,8 +3,9 @@
 import math
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import chain
 from typing import Any, Generic
 
@@ -20,6 +21,7 @@ from mmprep.format.manifest import (
     read_manifest,
     require_whole,
 )
+from mmprep.format.media_store import is_store_file
 from mmprep.format.rejects import REJECTS, dump_rejects, read_rejects
 from mmprep.jobs import machine
 from mmprep.jobs.claim import claimed
@@ -28,6 +30,7 @@ from mmprep.jobs.local_engine import InProcessEngine, local_engine
 from mmprep.jobs.options import RunOptions
 from mmprep.jobs.output import Receipt, StrictStop
 from mmprep.jobs.progress import Progress, format_bytes
+from mmprep.jobs.reuse import Reuse
 from mmprep.jobs.stage import Growth, M, Stage, StagePlan
 from mmprep.jobs.tally import Tally, Totals, failure_reason, rejects_error
 from mmprep.jobs.task import Engine, Task, TaskRunner
@@ -74,6 +77,8 @@ def plan_stage(
     with _prepared(stage, output, options, progress) as run, run.claimed(False) as unfinished:
         if unfinished:
             run.start()
+            if memo := stage.memo():
+                run.folder.leave_memo(memo)
         return len(run.tasks)
 
 
@@ -85,14 +90,17 @@ def run_share(
     progress: Progress | None = None,
 ) -> None:
     """For a `share` (I, N), run every Nth part from the Ith. `run_stage` then finishes."""
+    outer = OutputFolder(storage.absolute(output))
+    stage.recall(outer.successor().memo() or outer.memo())
     with _prepared(stage, output, options, progress) as run, run.folder.locked(share):
+        run.folder = run.folder.working_on(run.job)
         old, finished = run.folder.job(), run.folder.manifest()
         if old != run.job or not (finished or run.folder.bears_stamp()):
             why = f"was planned otherwise: {run.job.difference(old)}" if old else "has no plan"
             raise SettingsError(f"{output} {why}; run the same command with --plan first")
         if not finished:
-            tasks = run.tasks[share[0] :: share[1]]
-            run.execute(run.pending(tasks), tasks)
+            mine = slice(share[0], None, share[1])
+            run.work(run.pending(run.tasks[mine]), mine)
 
 
 @contextmanager
@@ -110,10 +118,13 @@ def _prepared(
         stage.prepare()
         plan = stage.plan()
     with _engine(options, len(plan.parts), stage.worker_imports) as engine:
-        job = Job.of(stage)
+        job = Job.of(stage, root, options)
         stamp = digest([structs.replace(job, versions={}), plan.digest(), __version__])
         folder = OutputFolder.of(root, stage, job, stamp)
-        yield _Run(stage, plan, job, folder, engine, options, progress or Progress(), started)
+        try:
+            yield _Run(stage, plan, job, folder, engine, options, progress or Progress(), started)
+        finally:
+            stage.recall(b"")  # The files may change before this stage is run again.
 
 
 def _engine(options: RunOptions, parts: int, imports: Sequence[str]) -> Engine:
@@ -138,16 +149,28 @@ class _Run(Generic[M]):
     started: float
 
     def __post_init__(self) -> None:
-        limits = self.options.limits()
-        self.runner = TaskRunner(self.stage, self.folder, self.options.strict, limits)
+        self.root = self.folder.root
         self.tasks = [Task(f"part-{i:06d}", part) for i, part in enumerate(self.plan.parts)]
+
+    @cached_property
+    def runner(self) -> TaskRunner:
+        return TaskRunner(self.stage, self.folder, self.options.strict, self.options.limits())
+
+    @cached_property
+    def reuse(self) -> Reuse[Any]:
+        return self.stage.reuse(self.plan, self.root, not self.options.reuse)
+
+    @cached_property
+    def shared(self) -> list[Task]:
+        pieces = self.reuse.shared() if self.plan.sample else ()  # A trial goes without.
+        return [Task(f"shared-{i:06d}", work) for i, work in enumerate(pieces)]
 
     def complete(self, name: str, keep_current: bool) -> M:
         """`name` is the output as the user spelled it."""
         seconds, remarks = None, []
         with self.claimed(keep_current) as unfinished:
             if unfinished:
-                self.execute(self.start(), self.tasks)
+                self.work(self.start(), slice(None))
                 remarks = self.stage.remarks(self.finish(), probe=False)
                 seconds = time.monotonic() - self.started
         manifest = self.manifest()
@@ -157,10 +180,14 @@ class _Run(Generic[M]):
             self.progress.advise(self.stage.advice(self.plan, read_rejects(self.folder.root)))
         return manifest
 
-    def claimed(self, keep_current: bool) -> AbstractContextManager[bool]:
-        return claimed(
-            self.folder, self.stage, self.job, self.plan.tally, self.options, keep_current
-        )
+    @contextmanager
+    def claimed(self, keep_current: bool) -> Iterator[bool]:
+        """Says whether there is work to do. Meanwhile, `folder` is the one to do it in."""
+        folder, tally = self.folder, self.plan.tally
+        with claimed(folder, self.stage, self.job, tally, self.options, keep_current) as working:
+            self.folder = working or folder
+            yield working is not None
+        self.folder = folder
 
     def start(self) -> list[Task]:
         """What is left to do, once nothing speaks against it."""
@@ -190,12 +217,13 @@ class _Run(Generic[M]):
     def _require_room(self, trials: list[Receipt], growth: Growth, free: int | None) -> None:
         tried = sum(trial.tally.kept + len(trial.tally.rejects) for trial in trials)
         written = sum(file.size for trial in trials for file in trial.parts)
-        size = written * self.plan.count / tried
-        unit = self.plan.unit
-        estimate = f"by {tried:,} of its {unit}, the output will be about {format_bytes(size)}"
+        media = (f.size for trial in trials for f in trial.indexes if is_store_file(f.name))
+        size = (written + sum(media) * self.reuse.distinct_share()) * self.plan.count / tried
+        unit, verb = self.plan.unit, "grow by" if self.folder.outer else "be"
+        estimate = f"by {tried:,} of its {unit}, the output will {verb} about {format_bytes(size)}"
         if free is not None and size > free:
             raise RunError(
-                f"{estimate}, but the disk of {self.folder.root} has {format_bytes(free)} free. "
+                f"{estimate}, but the disk of {self.root} has {format_bytes(free)} free. "
                 f"{growth.remedy}, or choose another folder; --no-check-disk starts anyway"
             )
         self.progress.advise([estimate])
@@ -207,9 +235,34 @@ class _Run(Generic[M]):
         done = {name for name, receipt in found if receipt}
         return [task for task in tasks if task.name not in done]
 
+    def work(self, pending: list[Task], share: slice) -> None:
+        """The share's pieces of the shared work, and then its pending parts."""
+        if pending and (mine := self.pending(self.shared[share])):
+            self.execute(mine, self.shared[share], " (shared media)")
+        receipts = self._receipts(self.shared)
+        unfinished = [number for number, receipt in enumerate(receipts) if not receipt]
+        ready = pending
+        if unfinished and share != slice(None):
+            ready = [task for task in pending if not self.reuse.should_wait(task.part, unfinished)]
+        made = [file for receipt in receipts if receipt for file in receipt.indexes]
+        self.execute(ready, self.tasks[share], made=made)
+        if waiting := len(pending) - len(ready):
+            self.progress.advise(
+                [
+                    f"{waiting:,} part(s) show media that another task decodes; run this step "
+                    "again once all tasks have ended, or leave them to the last step"
+                ]
+            )
+
+    def _receipts(self, tasks: Sequence[Task]) -> list[Receipt | None]:
+        names = [task.name for task in tasks]
+        return list(storage.each(self.folder.receipt, names, self.folder.root))
+
     def execute(
-        self, pending: list[Task], every: list[Task], what: str = ""
+        self, pending: list[Task], every: list[Task], what: str = "", made: Sequence[File] = ()
     ) -> list[Receipt | None]:
+        parts = self.reuse.supplied([task.part for task in pending], made)
+        pending = [replace(task, part=part) for task, part in zip(pending, parts, strict=True)]
         total, left = (sum(task.part.count for task in tasks) for tasks in (every, pending))
         self.progress.start(self.job.stage + what, total, total - left, self.plan.unit)
         try:
@@ -254,7 +307,10 @@ class _Run(Generic[M]):
                 yield receipt.tally
 
         self.folder.require_stamp()
-        totals = self._judge(chain([self.plan.tally], tallies()))
+        shared = list(filter(None, self._receipts(self.shared)))
+        indexes += [file for receipt in shared for file in receipt.indexes]
+        totals = self._judge(chain([self.plan.tally], (r.tally for r in shared), tallies()))
+        indexes = self.reuse.settled(self.folder, parts, indexes)
         contents = self.stage.indexes(parts)
         listed = [File(name, len(data), storage.crc32(data)) for name, data in contents.items()]
         self.folder.write_receipt("indexes", Receipt(indexes=listed))

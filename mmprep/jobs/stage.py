@@ -9,7 +9,9 @@ from typing import Any, ClassVar, Generic, Protocol, TypeVar
 
 from mmprep.format.manifest import File, Manifest
 from mmprep.format.rejects import Reject
+from mmprep.jobs.options import RunOptions
 from mmprep.jobs.output import PartOutput
+from mmprep.jobs.reuse import Reuse
 from mmprep.jobs.tally import Tally, Totals
 from mmprep.settings import Settings
 
@@ -70,6 +72,8 @@ class Stage(ABC, Generic[P, M]):
     settings: Settings
     patterns: ClassVar[tuple[str, ...]]
     """The names of the files that it writes, as glob patterns."""
+    reuses: ClassVar[bool] = False
+    """Whether it reads its earlier output, which must then stay until the new one is whole."""
 
     @cached_property
     def worker_imports(self) -> tuple[str, ...]:
@@ -87,8 +91,21 @@ class Stage(ABC, Generic[P, M]):
         """Fetch what a whole run needs. A trial goes without: its plan's `sample` fetches."""
 
     def versions(self) -> dict[str, str]:
-        """By path, for each file whose digest covers only some of its bytes."""
+        """By path, for each file whose digest covers only some of its bytes, or none."""
         return {}
+
+    def expect(self, output: str, options: RunOptions) -> None:
+        """It is told of the run before it is asked for its `inputs`."""
+
+    def memo(self) -> bytes:
+        """What the plan of a job array has learnt, for its tasks to `recall`."""
+        return b""
+
+    def recall(self, memo: bytes) -> None:
+        """The memo may be another job's. With an empty one, it forgets what it has learnt."""
+
+    def reuse(self, plan: StagePlan[P], output: str, cold: bool) -> Reuse[P]:
+        return Reuse()
 
     @abstractmethod
     def run(self, part: P, out: PartOutput) -> None: ...

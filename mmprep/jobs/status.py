@@ -6,14 +6,12 @@ from typing import Any, Literal
 
 from mmprep import storage
 from mmprep.format.manifest import Counts, Manifest
-from mmprep.format.rejects import REJECTS, read_rejects
+from mmprep.format.rejects import REJECTS, RETRIED, read_rejects
 from mmprep.jobs.folder import Job, OutputFolder
 from mmprep.jobs.options import RunOptions
 from mmprep.jobs.stage import Stage
 from mmprep.jobs.tally import Tally, Totals, failure_reason
 
-RETRIED = frozenset(("timeout", "crash", "out_of_memory", "unreachable"))
-"""The rejects that may be the doing of the machine or the network as much as of the sample."""
 _OF_MEDIA = frozenset(("missing_media", "truncated_media", "bad_media"))
 
 
@@ -51,8 +49,9 @@ def status_of(job: Job, state: FolderState, options: RunOptions, keep_current: b
     def afresh(why: str) -> Status:
         return Status("replace", why) if state.has_work else Status("make", "it is not there yet")
 
+    cold = job.stage == "encode" and not options.reuse
     if state.job != job:
-        if keep_current and state.relabelled:
+        if keep_current and state.relabelled and not cold:
             return Status("relabel", "it has no media to which the changed budgets apply")
         return afresh(job.difference(state.job) if state.job else "")
     if state.manifest is None:
@@ -63,9 +62,11 @@ def status_of(job: Job, state: FolderState, options: RunOptions, keep_current: b
         if fails_again and (options.overwrite or not state.has_work):
             return afresh("too many of its records were rejected")
         return Status("resume", "it is unfinished")
+    if cold:
+        return afresh("--no-reuse is given")
     if options.overwrite and not keep_current:
         return afresh("--overwrite is given")
-    # Media is no part of a job, so only the user can tell that missing files have come.
+    # Media is no part of ingest's job, so only the user can tell that missing files have come.
     if _asks_for_media(options) and state.mended:
         return afresh("its missing or damaged media is looked at again")
     if options.retry_rejects and RETRIED & state.manifest.reasons.keys():
@@ -88,6 +89,8 @@ def read_state(
 ) -> FolderState:
     """`planned` are the records that the stage's plan settled, if it has been planned."""
     old, manifest = folder.job(), folder.manifest()
+    if manifest and folder.outer:
+        return FolderState(old, None, True)  # It has yet to be put in its place.
     if manifest:
         lacks_files = not folder.holds(manifest.parts + manifest.indexes)
         lacks_files |= bool(manifest.contradiction())
@@ -107,5 +110,6 @@ def read_state(
 
 def output_status(stage: Stage[Any, Any], output: str, options: RunOptions) -> Status:
     """For a recipe, which asks before it plans a stage or starts its workers."""
-    folder = OutputFolder.of(output, stage, job := Job.of(stage))
+    job = Job.of(stage, output := storage.absolute(output), options)
+    folder = OutputFolder.of(output, stage, job).working_on(job)
     return status_of(job, read_state(folder, stage, job, options), options, keep_current=True)

@@ -38,6 +38,9 @@ class Tally(Struct):
     rejects: list[Reject] = []
     notes: dict[str, int] = {}
     lengths: Lengths = field(default_factory=Lengths)
+    reused: int = 0
+    decoded: int = 0
+    """Kept samples that were taken over, and media items that were not. No manifest has these."""
 
     def note(self, notes: Iterable[str]) -> None:
         for note in notes:
@@ -53,6 +56,7 @@ class Totals:
         self.notes: Counter[str] = Counter()
         self.examples: dict[str, Reject] = {}
         self.lengths = Lengths()
+        self.reused = self.decoded = 0
         for tally in tallies:
             self.add(tally)
 
@@ -63,6 +67,8 @@ class Totals:
         self.counts.read += tally.kept + tally.unselected + len(tally.rejects)
         self.notes.update(tally.notes)
         self.lengths.add(tally.lengths)
+        self.reused += tally.reused
+        self.decoded += tally.decoded
         for reject in tally.rejects:
             self.reasons[reject.reason] += 1
             self.examples.setdefault(reject.reason, reject)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol, Self
+from typing import Any, Protocol, Self, TypeVar
 
 from mmprep import storage
 from mmprep.errors import BadSample
@@ -10,6 +10,8 @@ from mmprep.jobs.folder import OutputFolder
 from mmprep.jobs.options import WorkerLimits
 from mmprep.jobs.output import PartOutput, Receipt
 from mmprep.jobs.stage import Stage, StagePart
+
+R = TypeVar("R", covariant=True)
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,19 @@ class TaskRunner:
                 self.folder.commit(task.name, drafts, out.receipt)
         out.flush_progress()
         return out.receipt if task.trial else None
+
+    def abandon(self, task: Task) -> None:
+        self.folder.discard_drafts(task.name)
+
+
+class Runner(Protocol[R]):
+    @property
+    def limits(self) -> WorkerLimits: ...
+
+    def __call__(self, task: Task, report: Callable[[int], None]) -> R: ...
+
+    def abandon(self, task: Task) -> None:
+        """Clear up after a worker that was stopped at it."""
 
 
 class Engine(Protocol):

@@ -58,6 +58,10 @@ class PackSettings(Settings, frozen=True, kw_only=True):
             "one input. Repeatable."
         ),
     ] = ()
+    media: Annotated[
+        Literal["copy", "link"],
+        Meta(description="Copy the media into the shards, or leave it in the encoded folders."),
+    ] = "copy"
     shard_mb: Annotated[
         Annotated[float, Meta(gt=0)], Meta(description="Rough size of a shard, in megabytes.")
     ] = 512.0

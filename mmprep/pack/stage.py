@@ -5,12 +5,22 @@ from itertools import pairwise
 from typing import Any
 
 import numpy as np
+from msgspec import UNSET
 from msgspec.structs import asdict
 
 from mmprep import storage
 from mmprep.errors import SettingsError
 from mmprep.format.encoded import require_own
-from mmprep.format.manifest import File, HeldOut, PackCounts, PackManifest, reading
+from mmprep.format.manifest import (
+    LINKED_MEDIA,
+    File,
+    HeldOut,
+    Link,
+    PackCounts,
+    PackManifest,
+    reading,
+)
+from mmprep.format.media_store import MediaFinder
 from mmprep.format.records import end_tar
 from mmprep.format.shards import (
     USE,
@@ -23,8 +33,11 @@ from mmprep.format.shards import (
     reader_indexes,
     uses_name,
 )
+from mmprep.jobs.folder import OutputFolder
+from mmprep.jobs.options import RunOptions
 from mmprep.jobs.output import PartOutput
 from mmprep.jobs.stage import Stage, StagePlan
+from mmprep.jobs.tally import Totals
 from mmprep.pack.catalogue import Catalogue
 from mmprep.pack.document import StoredDocument
 from mmprep.pack.mixture import Input, named, require_compatible, source_names
@@ -61,6 +74,15 @@ class PackStage(Stage[ShardPlan, PackManifest]):
             for source in mixture
             for part in source.manifest.parts
         ]
+        self._owners = np.arange(len(mixture)).repeat([len(s.manifest.parts) for s in mixture])
+        """For each of `tars`, its input."""
+        self._finder = MediaFinder([source.folder for source in mixture])
+        self._links: list[Link] = []
+
+    def expect(self, output: str, options: RunOptions) -> None:
+        if self.settings.media == "link":
+            folders = [storage.real(source.folder) for source in self.mixture]
+            self._links = [Link(f, storage.relative(f, storage.real(output))) for f in folders]
 
     def plan(self) -> StagePlan[ShardPlan]:
         with reading(self._digests):
@@ -99,6 +121,7 @@ class PackStage(Stage[ShardPlan, PackManifest]):
             "held-out sets": [source.held_out or None for source in mixture],
             "validation shares": [source.validation for source in mixture],
             "validation fields": [source.validation_by for source in mixture],
+            "places of the encoded folders": [link.relative or link.path for link in self._links],
             "excluded ids": [id_list.digest() for id_list in self.lists],
         }
         return {
@@ -111,6 +134,8 @@ class PackStage(Stage[ShardPlan, PackManifest]):
             tar, offset, size, cut = place
             whole = StoredDocument.read(self.tars[tar], offset, size)
             require_own(whole)
+            for item in whole.media:
+                item.store = int(self._owners[tar])
             return whole.cut(part.cuts[cut], self.model) if cut else whole
 
         offsets, checksums = [0], list[int]()
@@ -120,8 +145,8 @@ class PackStage(Stage[ShardPlan, PackManifest]):
                 for part_number, offset, size, _ in places:
                     storage.expect(self.tars[part_number], offset, size)
                 documents = list(storage.each(read, places, self.tars[places[0][0]]))
-                key = pack_key(number)
-                checksums.append(write_pack(tar, key, documents, self.settings, self.model))
+                given = documents, self.settings, self.model, self._finder
+                checksums.append(write_pack(tar, pack_key(number), *given))
                 offsets.append(tar.size)
                 out.advance()
             end_tar(tar)
@@ -132,15 +157,22 @@ class PackStage(Stage[ShardPlan, PackManifest]):
             out.write_index(uses_name(part.name), self._uses(part))
 
     def _uses(self, part: ShardPlan) -> bytes:
-        owners = np.arange(len(self.mixture)).repeat([len(s.manifest.parts) for s in self.mixture])
         uses = np.zeros(len(part.documents), USE)
         uses["pack"] = np.arange(part.count).repeat(np.diff(part.bounds))
-        uses["source"] = owners[part.places["tar"][part.documents]]
+        uses["source"] = self._owners[part.places["tar"][part.documents]]
         uses["repeat"] = 0 if part.repeats is None else part.repeats
         return uses.tobytes()
 
     def indexes(self, parts: Sequence[File]) -> Mapping[str, bytes]:
-        return reader_indexes(*_by_subset(parts))
+        """Other readers would find no media in linked shards, so those are not offered to them."""
+        return {} if self._links else reader_indexes(*_by_subset(parts))
+
+    def remarks(self, totals: Totals, probe: bool) -> list[str]:
+        return [
+            f"an update of {source.folder} is unfinished, so these shards hold it as it was before"
+            for source in self.mixture
+            if OutputFolder(source.folder).successor().job()
+        ]
 
     def finish(self, plan: StagePlan[ShardPlan], **common: Any) -> PackManifest:
         train, held = _by_subset(common["parts"])
@@ -156,7 +188,8 @@ class PackStage(Stage[ShardPlan, PackManifest]):
             seq_len=self.settings.seq_len,
             align=self.settings.align,
             cuts=plan.facts["cuts"],
-            requires=self.model.requires(),
+            requires=self.model.requires() + [LINKED_MEDIA] * bool(self._links),
+            links=self._links or UNSET,
             model=self.model,
             vocabulary=next(filter(None, (s.manifest.vocabulary for s in self.mixture)), None),
             validation=plan.facts["validation"],

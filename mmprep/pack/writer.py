@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from mmprep import storage
 from mmprep.errors import RunError
+from mmprep.format.media_store import MediaFinder, key_in_part
 from mmprep.format.meta import MediaItem, Meta
 from mmprep.format.model import POSITIONS, ModelInfo
 from mmprep.format.records import (
@@ -29,6 +30,7 @@ def write_pack(
     samples: Sequence[StoredDocument],
     settings: PackSettings,
     model: ModelInfo,
+    finder: MediaFinder,
 ) -> int:
     """Returns the pack's checksum."""
     if model.has_conflicts and (conflict := model.conflict([sample.media for sample in samples])):
@@ -37,7 +39,7 @@ def write_pack(
             "them into folders of their own"
         )
     tokens = token_members(_token_arrays(samples, settings, model))
-    media, copies = _media(samples)
+    media, copies = _media(samples, finder, settings.media == "link")
     documents = [document for sample in samples for document in sample.meta.documents]
     meta = Meta(documents, media, {name: fresh.member for name, fresh in tokens.items()})
     checksum = write_head(out, key, meta, tokens.values())
@@ -71,18 +73,25 @@ def _token_arrays(
     return {**arrays, "seqlens": lengths, "padded_seqlens": padded}
 
 
-def _media(samples: Sequence[StoredDocument]) -> tuple[list[MediaItem], list[CopiedMember]]:
+def _media(
+    samples: Sequence[StoredDocument], finder: MediaFinder, link: bool
+) -> tuple[list[MediaItem], list[CopiedMember]]:
     items: list[MediaItem] = []
     copies = []
     for document, sample in enumerate(samples):
         for item in sample.meta.media:
-            members = {}
-            for name, member in item.members.items():
-                members[name] = replace(member, file=media_file(len(items), name))
-                offset = sample.offset + sample.offsets[member.file]
-                copies.append(CopiedMember(members[name], sample.path, offset))
+            members = {
+                name: replace(member, file=media_file(len(items), name))
+                for name, member in item.members.items()
+            }
+            if link and members and not item.stored:
+                item = replace(item, stored=key_in_part(sample, item))
+            elif members and not link:
+                path, start = finder.locate(sample, item)
+                for name, member in item.members.items():
+                    offset = start + sample.offsets[member.file] - sample.start_of(item)
+                    copies.append(CopiedMember(members[name], path, offset))
             spans = [(document, start, length) for _, start, length in item.spans]
-            items.append(
-                replace(item, members=members, spans=spans, block=(document, *item.block[1:]))
-            )
+            item = replace(item, members=members, spans=spans, block=(document, *item.block[1:]))
+            items.append(item if link else replace(item, stored=None, store=0))
     return items, copies

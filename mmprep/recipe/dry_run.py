@@ -6,8 +6,11 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from mmprep import storage
+from mmprep.encode.stage import FORESEEN, EncodeStage
+from mmprep.encode.survey import distinct_share
 from mmprep.errors import RunError
-from mmprep.format.manifest import read_any_manifest
+from mmprep.format.manifest import MEDIA_STORE, read_any_manifest
+from mmprep.format.samples import read_media_counts
 from mmprep.jobs.folder import OutputFolder
 from mmprep.jobs.progress import format_bytes
 from mmprep.jobs.stage import Stage
@@ -16,7 +19,14 @@ from mmprep.pack.stage import PackStage
 from mmprep.recipe import warnings
 from mmprep.recipe.load import Recipe
 from mmprep.recipe.run import encode_stages
-from mmprep.recipe.trial import TrialOutput, encoded_bytes, samples_bytes, shards_bytes, try_stage
+from mmprep.recipe.trial import (
+    TrialOutput,
+    encoded_bytes,
+    samples_bytes,
+    shards_bytes,
+    try_more,
+    try_stage,
+)
 
 
 @dataclass(frozen=True)
@@ -30,6 +40,8 @@ class Step:
     """The bytes of its folder now."""
     size: int | None
     """And afterwards. None if no record of the trial was kept."""
+    beside: int = 0
+    """The bytes that it writes while its earlier output still stands."""
 
 
 @dataclass(frozen=True)
@@ -39,12 +51,18 @@ class Forecast:
     """Bytes on the output's disk; None for object storage."""
     overwrite: bool
     remarks: list[str]
+    remedy: str = ""
+    """How to need less disk."""
 
     @property
     def needed(self) -> int:
         """The most bytes that the output holds at any step, beyond those that it holds now."""
-        growth = [step.size - step.held for step in self.steps if step.size is not None]
-        return max(sum(growth[:end]) for end in range(len(growth) + 1))
+        most = grown = 0
+        for step in (step for step in self.steps if step.size is not None):
+            most = max(most, grown + step.beside)
+            grown += (step.size or 0) - step.held
+            most = max(most, grown)
+        return most
 
     def __str__(self) -> str:
         rows = [
@@ -60,7 +78,7 @@ class Forecast:
         room = "" if self.free is None else f", and {format_bytes(self.free)} is free"
         lines += [*self.remarks, f"The run needs {need} disk{room}."]
         if self.free is not None and self.needed > self.free:
-            lines.append("That will not fit. Set `store: compact`, or lower the media budgets.")
+            lines.append(f"That will not fit. {self.remedy}")
         if not self.overwrite and any(s.action == "replace" and s.dataset for s in self.steps):
             lines.append("Replacing samples or encoded samples needs --overwrite.")
         return "\n".join(lines)
@@ -76,7 +94,11 @@ def forecast(recipe: Recipe) -> Forecast:
     folder = recipe.output
     while not storage.is_remote(folder) and not storage.exists(folder):
         folder = os.path.dirname(folder)
-    return Forecast(steps, storage.free_bytes(folder), recipe.options.overwrite, dry_run.remarks)
+    smaller = ["`media: link`"] * (recipe.pack.media == "copy")
+    smaller += ["`store: compact`"] * any(d.encode.store == "decoded" for d in recipe.datasets)
+    remedy = f"Set {' or '.join(smaller)}, or lower" if smaller else "Lower"
+    free, overwrite = storage.free_bytes(folder), recipe.options.overwrite
+    return Forecast(steps, free, overwrite, dry_run.remarks, f"{remedy} the media budgets.")
 
 
 class _DryRun:
@@ -94,6 +116,8 @@ class _DryRun:
                 outputs[dataset.name] = _whole(dataset.samples)
             elif tried := self._try(dataset.ingest, dataset.name):
                 outputs[dataset.name], size = tried, samples_bytes(tried)
+                if _has_media(tried) or OutputFolder(dataset.encoded).holds_work():
+                    outputs[dataset.name] = try_more(dataset.ingest, tried)
             steps.append(_step("ingest", dataset.name, dataset.samples, status, size))
         return steps, outputs
 
@@ -115,10 +139,32 @@ class _DryRun:
                 if limit := stage.settings.limit:
                     most = limit / (tried.manifest.counts.kept + tried.manifest.counts.rejected)
                     tried = replace(tried, scale=min(tried.scale, most))
-                outputs[name], size = tried, encoded_bytes(tried)
+                distinct = distinct_share(stage.survey().uses) if _has_media(samples[name]) else 1
+                outputs[name], size = tried, encoded_bytes(tried, distinct)
             self._changing += [name] * (status.action != "keep")
-            steps.append(_step("encode", name, folder, status, size))
+            step = _step("encode", name, folder, status, size)
+            if stage and step.action == "replace":
+                step = self._with_reuse(step, stage, folder, samples[name])
+            steps.append(step)
         return steps, outputs
+
+    def _with_reuse(self, step: Step, stage: EncodeStage, folder: str, given: TrialOutput) -> Step:
+        redone, decoded = stage.forecast(folder, cold=not self.recipe.options.reuse)
+        every, scale = stage.plan().count, given.scale
+        about = "about " * (scale > 1 or redone > FORESEEN)
+        self.remarks.append(
+            f"encode of {step.dataset} redoes {about}{round(redone * scale):,} of "
+            f"{round(every * scale):,} samples, and decodes media for {round(decoded * scale):,}."
+        )
+        # The parts are written anew, whatever they take over.
+        old = OutputFolder(folder).manifest()
+        parts = (
+            sum(part.size for part in old.parts) if old and old.requires.count(MEDIA_STORE) else 0
+        )
+        beside = parts + max((step.size or 0) - parts, 0) * (
+            decoded / max(every, 1) if parts else 1
+        )
+        return replace(step, beside=round(beside))
 
     def pack(self, encoded: dict[str, TrialOutput]) -> Step:
         recipe = self.recipe
@@ -147,6 +193,11 @@ class _DryRun:
             return None
         self.remarks += warnings.rejects(name, tried, self.recipe.options)
         return tried
+
+
+def _has_media(samples: TrialOutput) -> bool:
+    paths = (storage.join(samples.folder, part.name) for part in samples.manifest.parts)
+    return any(counts.any() for path in paths for counts in read_media_counts(path).values())
 
 
 def _whole(folder: str) -> TrialOutput:

@@ -12,6 +12,7 @@ from mmprep import storage
 from mmprep.format.encoded import read_index
 from mmprep.format.manifest import Manifest
 from mmprep.format.samples import SampleTable, read_samples
+from mmprep.ingest.stage import IngestStage
 from mmprep.jobs.progress import Progress
 from mmprep.jobs.run import run_trial
 from mmprep.jobs.stage import Stage
@@ -22,6 +23,10 @@ from mmprep.pack.settings import PackSettings
 _TRIED = 50
 _TRIED_WITH_A_FILTER = 1000
 _INDEXES_READ = 64
+_SIZES = ["size", "head_size"]
+_MOST_COMPARED = 100_000
+_MOST_MOVED = 256e6
+"""Bytes of media that a longer trial of ingest may write."""
 
 
 class _Listener(Progress):
@@ -49,6 +54,17 @@ def try_stage(stage: Stage[Any, Any], folder: str, scale: float = 1) -> TrialOut
     return TrialOutput(folder, manifest, scale * each, heard.advice)
 
 
+def try_more(stage: IngestStage, tried: TrialOutput) -> TrialOutput:
+    """Only many samples show which have changed, and which share their media."""
+    counts, files = tried.manifest.counts, tried.manifest.indexes
+    moved = sum(file.size for file in files) / counts.read
+    records = int(min(_MOST_COMPARED, _MOST_MOVED / max(moved, 1)))
+    if tried.scale == 1 or records <= counts.read or stage.fetches:
+        return tried
+    manifest, each = run_trial(stage, folder := f"{tried.folder}-more", records, Progress())
+    return TrialOutput(folder, manifest, each)
+
+
 def samples_bytes(tried: TrialOutput) -> float:
     """The samples go into one table, since a table's own bytes do not grow with them."""
     table, files = SampleTable(), tried.manifest.parts + tried.manifest.indexes
@@ -59,10 +75,11 @@ def samples_bytes(tried: TrialOutput) -> float:
     return empty + (len(table.dump()) - empty + media) * tried.scale
 
 
-def encoded_bytes(tried: TrialOutput) -> float:
-    parts = tried.manifest.parts
-    sizes = (read_index(tried.folder, part, ["size"])["size"].to_numpy().sum() for part in parts)
-    return float(sum(sizes)) * tried.scale
+def encoded_bytes(tried: TrialOutput, distinct_share: float) -> float:
+    """Given the share of the samples' media that is no repeat."""
+    indexes = [read_index(tried.folder, part, _SIZES) for part in tried.manifest.parts]
+    whole, heads = (sum(int(index[n].to_numpy().sum()) for index in indexes) for n in _SIZES)
+    return (heads + (whole - heads) * distinct_share) * tried.scale
 
 
 def shards_bytes(mixture: Sequence[tuple[Input, float]], settings: PackSettings) -> float:
@@ -80,10 +97,12 @@ def shards_bytes(mixture: Sequence[tuple[Input, float]], settings: PackSettings)
     return total
 
 
-def lengths_and_sizes(source: Input) -> tuple[NDArray[Any], NDArray[Any], float]:
+def lengths_and_sizes(
+    source: Input, size_column: str = "size"
+) -> tuple[NDArray[Any], NDArray[Any], float]:
     """Of some of an input's samples, and the number that each stands for."""
     every = source.manifest.parts
-    parts, names = every[:: math.ceil(len(every) / _INDEXES_READ)], ["length", "size"]
+    parts, names = every[:: math.ceil(len(every) / _INDEXES_READ)], ["length", size_column]
     tables = [read_index(source.folder, part, names) for part in parts]
     length, size = (np.concatenate([t[name].to_numpy() for t in tables]) for name in names)
     return length, size, sum(part.count or 0 for part in every) / len(length)
@@ -91,7 +110,8 @@ def lengths_and_sizes(source: Input) -> tuple[NDArray[Any], NDArray[Any], float]
 
 def _once(source: Input, settings: PackSettings) -> tuple[float, float]:
     """The bytes and the tokens of one pass over an input."""
-    model, (length, size, scale) = source.manifest.model, lengths_and_sizes(source)
+    column = "head_size" if settings.media == "link" else "size"
+    model, (length, size, scale) = source.manifest.model, lengths_and_sizes(source, column)
     kept = (length <= settings.seq_len) | (settings.overlong != "reject")
     count, tokens = int(kept.sum()), int(length[kept].sum(dtype=np.int64))
     padded = tokens + count * (settings.align - 1) / 2

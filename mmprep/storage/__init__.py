@@ -1,19 +1,21 @@
 """Bytes in and out. Every other module goes through here, with a path or an fsspec URL."""
 
 from mmprep.storage.files import (
+    MediaVersion,
     changed_after,
     each,
     free_bytes,
     glob,
     make_folder,
     move,
+    real,
     remove,
     remove_if_empty,
     remove_tree,
     sizes_in,
     version_of,
 )
-from mmprep.storage.locations import absolute, is_remote, join, lies_under
+from mmprep.storage.locations import absolute, is_allowed, is_remote, join, lies_under, relative
 from mmprep.storage.locks import locked
 from mmprep.storage.reading import (
     DIGESTED_WHOLE,
@@ -33,6 +35,7 @@ from mmprep.storage.zips import (
     in_zip,
     is_folder,
     media_size,
+    media_version,
     names_in,
     open_media,
     walk,
@@ -41,6 +44,7 @@ from mmprep.storage.zips import (
 __all__ = [
     "DIGESTED_WHOLE",
     "Bytes",
+    "MediaVersion",
     "StorageError",
     "Writer",
     "absolute",
@@ -56,6 +60,7 @@ __all__ = [
     "free_bytes",
     "glob",
     "in_zip",
+    "is_allowed",
     "is_folder",
     "is_remote",
     "join",
@@ -63,6 +68,7 @@ __all__ = [
     "locked",
     "make_folder",
     "media_size",
+    "media_version",
     "move",
     "names_in",
     "open_file",
@@ -70,6 +76,8 @@ __all__ = [
     "read",
     "read_into",
     "read_range",
+    "real",
+    "relative",
     "remove",
     "remove_if_empty",
     "remove_tree",

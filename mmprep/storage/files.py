@@ -4,12 +4,12 @@ import errno
 import os
 import shutil
 import stat
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from glob import iglob
 from itertools import islice
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from mmprep.errors import RunError
 from mmprep.storage import remote
@@ -62,10 +62,43 @@ def file_size(location: str) -> int | None:
 def version_of(location: str) -> str:
     """Changes when the file does, without reading it."""
     if is_remote(location):
-        found = remote.info(location) or {}
-        return str([found.get(key) for key in ("size", "ETag", "etag", "mtime")])
+        return _remote_tag(remote.info(location) or {})
     status = with_retries(lambda: _status(location), location)
     return f"{status.st_size} {status.st_mtime_ns}" if status else ""
+
+
+def _remote_tag(found: Mapping[str, object]) -> str:
+    return str([found.get(key) for key in ("size", "ETag", "etag", "mtime")])
+
+
+class MediaVersion(NamedTuple):
+    tag: str
+    """Changes when the file does. Empty if there is none."""
+    modified: int = 0
+    """In nanoseconds, where that is known."""
+    local_size: int | None = None
+    is_folder: bool = False
+
+
+def media_version(location: str) -> MediaVersion:
+    """Unlike `version_of`, it also tells a file of equal size that was given the old one's time."""
+    if is_remote(location):
+        found = remote.info(location) or {}
+        tag = _remote_tag(found) if found else ""
+        return MediaVersion(tag, is_folder=found.get("type") == "directory")
+    try:
+        status = _status(location)
+    except OSError:
+        status = with_retries(lambda: _status(location), location)
+    if status is None:
+        return MediaVersion("")
+    tag = f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+    return MediaVersion(tag, status.st_mtime_ns, status.st_size, stat.S_ISDIR(status.st_mode))
+
+
+def real(location: str) -> str:
+    """Through any symbolic links."""
+    return location if is_remote(location) else os.path.realpath(location)
 
 
 def changed_after(location: str, other: str) -> bool:
@@ -157,8 +190,11 @@ def make_folder(location: str) -> None:
 
 
 def move(source: str, target: str) -> None:
-    """A local file appears at `target` whole or not at all. A local target shares its disk."""
-    if is_remote(target):
+    """A file appears at `target` whole or not at all. A local target shares its disk."""
+    if is_remote(source):
+        remote.call(target, lambda system: system.cp_file(source, target))
+        remove(source)
+    elif is_remote(target):
         remote.call(target, lambda system: system.put_file(source, target))
         os.remove(source)
     else:

@@ -40,3 +40,18 @@ def join(first: str, *rest: str) -> str:
     for name in rest:
         first = name if is_remote(name) else os.path.join(first, name)
     return first
+
+
+def relative(location: str, start: str) -> str | None:
+    """None unless both are local, or on one host or in one bucket.
+
+    >>> relative("s3://a/b/c", "s3://a/b/d"), relative("s3://a/b", "s3://b/b")
+    ('../c', None)
+    """
+    roots = {tuple(place.split("/")[:3]) * is_remote(place) for place in (location, start)}
+    return os.path.relpath(f"/{location}", f"/{start}") if len(roots) == 1 else None
+
+
+def is_allowed(location: str, beginnings: tuple[str, ...]) -> bool:
+    """Whether media may be read there: any path may, and a URL that `lies_under` one of these."""
+    return not is_remote(location) or lies_under(location, beginnings)

@@ -37,7 +37,7 @@ class Writer:
         """Closing a `durable` file waits until the disk has it."""
         self._durable = durable
         make_folder(os.path.dirname(path))
-        self._path, self._file = path, open(path, "wb", buffering=1 << 18)  # noqa: SIM115
+        self.path, self._file = path, open(path, "wb", buffering=1 << 18)  # noqa: SIM115
         self.size = 0
         self.crc32 = 0
 
@@ -55,7 +55,7 @@ class Writer:
             raise
         finally:
             if isinstance(error, OSError) and error.errno and not error.filename:
-                error.filename = self._path
+                error.filename = self.path
             with suppress(OSError) if error else nullcontext():
                 self._file.close()  # A network file system may report a failure only now.
 

@@ -221,6 +221,15 @@ def media_size(location: str) -> int | None:
     return found[0].readable_size(found[1])
 
 
+def media_version(location: str) -> files.MediaVersion:
+    """A member of an archive is known by its checksum, and so outlasts a change of the others."""
+    if not (found := _find(location)):
+        return files.media_version(location)
+    if member := found[0].members.get(found[1]):
+        return files.MediaVersion(f"{member.size} {member.crc32} {member.encrypted}")
+    return files.MediaVersion(found[0].version, is_folder=found[1] in found[0].folders)
+
+
 def is_folder(location: str) -> bool:
     """An archive counts as a folder only with a slash after its name."""
     return found[1] in found[0].folders if (found := _find(location)) else files.is_folder(location)

@@ -16,6 +16,7 @@ from mmprep import storage
 from mmprep.errors import RunError
 from mmprep.format.compact import ORIGINAL
 from mmprep.format.manifest import REMAKE, File, PackManifest, require_unchanged
+from mmprep.format.media_store import MediaFinder
 from mmprep.format.records import Record
 from mmprep.format.shards import (
     checksums_name,
@@ -43,11 +44,12 @@ class PackCache:
     def _path(self, key: str) -> str:
         return os.path.join(self.folder, f"mmprep-{key}{_SUFFIX}")
 
-    def read_into(self, key: str, buffer: memoryview) -> bool:
+    def read(self, key: str) -> torch.Tensor | None:
         with suppress(OSError), open(self._path(key), "rb") as file:
             os.utime(file.fileno())
-            return file.readinto(buffer) == len(buffer)
-        return False
+            buffer = torch.empty(os.fstat(file.fileno()).st_size, dtype=torch.uint8)
+            return buffer[: file.readinto(buffer.numpy().data)]
+        return None
 
     def write(self, key: str, data: memoryview) -> None:
         if len(data) > self.most_bytes * _AFTER_EVICTION:
@@ -101,6 +103,9 @@ class PackFetcher:
         firsts = accumulate((shard.count or 0 for shard in every), initial=0)
         self._first_packs = {shard.name: first for shard, first in zip(every, firsts, strict=False)}
         self._process = 0
+        self._finder = MediaFinder.of(folder, manifest)
+        if media:
+            self._finder.open()
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_process": 0, "_threads": None, "_ahead": {}, "_lock": None}
@@ -160,12 +165,11 @@ class PackFetcher:
             self._cache if self._media else None,
             f"{file.crc32:08x}-{file.size:x}-{first:x}",
         )
-        if cache:
-            buffer = torch.empty(end - first, dtype=torch.uint8)
+        if cache and (buffer := cache.read(name)) is not None:
             with suppress(RunError):  # A copy that is damaged or another pack's is fetched again.
-                if cache.read_into(name, buffer.numpy().data):
-                    return checked(Pack(buffer, Record.parse(buffer.numpy().data, path, first)))
-        pack = checked(Pack.read(path, first, end - first, self._media))
+                if (record := Record.parse(buffer.numpy().data, path, first)).size == len(buffer):
+                    return checked(Pack(buffer, record))
+        pack = checked(Pack.read(path, first, end - first, self._media, self._finder))
         if not checksums:
             require_unchanged(self._folder, self._digest)
         if cache:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from mmprep import storage
 from mmprep.format.layouts.base import DeviceMedia, upload
+from mmprep.format.media_store import MediaFinder
 from mmprep.format.meta import IGNORE, MediaItem, Member
 from mmprep.format.records import Record, read_head_size
 
@@ -32,10 +33,23 @@ class Pack:
     """Each document's place in the manifest's `sources`, if the dataset had to look them up."""
 
     @classmethod
-    def read(cls, shard: str, offset: int, size: int, media: bool = True) -> Self:
+    def read(
+        cls,
+        shard: str,
+        offset: int,
+        size: int,
+        media: bool = True,
+        finder: MediaFinder | None = None,
+    ) -> Self:
+        """`finder` gets the media that the pack does not hold itself."""
         buffer = torch.empty(size if media else read_head_size(shard, offset), dtype=torch.uint8)
         storage.read_into(shard, offset, buffer.numpy().data)
-        return cls(buffer, Record.parse(buffer.numpy().data, shard, offset), media)
+        record = Record.parse(buffer.numpy().data, shard, offset)
+        if media and any(item.stored for item in record.meta.media):
+            head, buffer = buffer, torch.empty(record.size, dtype=torch.uint8)
+            buffer.numpy()[: len(head)] = head.numpy()
+            (finder or MediaFinder.beside(shard)).fill(record, buffer.numpy().data)
+        return cls(buffer, record, media)
 
     def pin_memory(self) -> Self:
         """What `DataLoader(pin_memory=True)` calls."""

@@ -16,6 +16,7 @@ from mmprep.format.manifest import (
     PackManifest,
     read_any_manifest,
 )
+from mmprep.format.media_store import MediaFinder, is_store_index
 from mmprep.jobs.progress import Progress
 from mmprep.verify.files import Fault, check_account, check_file, check_strangers, disagreement
 from mmprep.verify.samples import check_samples
@@ -52,8 +53,8 @@ def verify(
     if faults:
         unasked = " Nothing was compared with the processor." * bool(against_processor)
         raise RunError(
-            f"{folder} has {faults:,} fault(s); restore the files named, or run the command that "
-            f"made it again with --overwrite.{unasked}"
+            f"{folder} has {faults:,} fault(s); restore the files named, or delete them and run "
+            f"the command that made it again with --overwrite.{unasked}"
         )
     files = len(manifest.parts + manifest.indexes)
     lines = [f"{folder} is whole: {checks.records:,} {checks.unit} in {files:,} file(s)"]
@@ -111,7 +112,13 @@ class Verification:
             yield from check_samples(folder, manifest, damaged, self._progress)
             return
         assert isinstance(manifest, EncodeManifest | PackManifest)
-        check = TarCheck(folder, manifest, indexes, damaged, self._draw, self._all.held_out)
+        finder: MediaFinder | None = None
+        try:
+            (found := MediaFinder.of(folder, manifest)).open()
+            finder = None if any(map(is_store_index, damaged)) else found
+        except (RunError, OSError) as error:
+            yield from [Fault(MANIFEST, str(error))] * (not any(map(is_store_index, damaged)))
+        check = TarCheck(folder, manifest, indexes, damaged, self._draw, self._all.held_out, finder)
         # Validation goes first: it is the smaller side to remember while looking for leaks.
         held, train = Findings(), Findings()
         first = sum(part.count or 0 for part in manifest.parts)

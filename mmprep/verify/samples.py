@@ -81,7 +81,7 @@ def _problems(
 
 def _has_changed(media: Media, locations: Sequence[str]) -> bool:
     """An archive that is not here, or at a URL that ingest did not allow, is not asked."""
-    if storage.is_remote(media.path) and not storage.lies_under(media.path, tuple(locations)):
+    if not storage.is_allowed(media.path, tuple(locations)):
         return False
     try:
         with storage.open_media(media.path, media.offset, media.size) as file:

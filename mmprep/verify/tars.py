@@ -13,7 +13,9 @@ from mmprep import storage
 from mmprep.errors import RunError
 from mmprep.format.encoded import IndexRow, index_name, is_nameless, read_index
 from mmprep.format.manifest import MANIFEST, EncodeManifest, File, PackManifest
+from mmprep.format.media_store import MediaFinder
 from mmprep.format.meta import IGNORE, Document, Meta, vision_patches
+from mmprep.format.records import Record, media_size
 from mmprep.format.shards import VALIDATION, offsets_name, pack_key, read_offsets
 from mmprep.verify import records
 from mmprep.verify.files import Fault, compare, unreadable
@@ -57,6 +59,8 @@ class TarCheck:
     """Index files whose fault has been reported already."""
     draw: int
     held_out: Collection[object]
+    finder: MediaFinder | None
+    """None if the media that records refer to cannot be looked for."""
 
     def __call__(self, part: File, first: int) -> Findings:
         """`first` is the number of its first pack."""
@@ -141,12 +145,27 @@ class TarCheck:
             for name, value in (listed or {}).items()
             if facts.get(name, value) != value
         ]
+        if meta and not problems:
+            problems += self._stored_problems(part, entry, meta)
         found.faults += [Fault(part.name, problem, entry.key) for problem in problems]
         if meta and self.draw and not problems:
             for n, document in enumerate(meta.documents):
-                where = part.name, entry.key, entry.offset, facts["size"]
+                where = part.name, entry.key, entry.offset, entry.members[-1].end - entry.offset
                 found.drawn[_lot(document)] = DrawnDocument(*where, n, lengths[n], document)
         return meta.documents if meta else []
+
+    def _stored_problems(self, part: File, entry: TarRecord, meta: Meta) -> Iterator[str]:
+        """A folder's own segments have been checked, so only a damaged one is read again."""
+        if not (self.finder and (items := [item for item in meta.media if item.stored])):
+            return
+        try:
+            record = Record.read(storage.join(self.folder, part.name), entry.offset)
+            paths = {self.finder.locate(record, item)[0] for item in items}
+            names = {path.removeprefix(storage.join(self.folder, "")) for path in paths}
+            if any(name in self.damaged or name not in self.indexes for name in names):
+                self.finder.fill(record, memoryview(bytearray(record.size)))
+        except (RunError, OSError) as error:
+            yield str(error).partition(";")[0]
 
     def _leaks(self, part: File, meta: Meta, found: Findings) -> Iterator[str]:
         assert isinstance(self.manifest, PackManifest)
@@ -192,7 +211,8 @@ def _index_facts(entry: TarRecord, meta: Meta, arrays: Arrays) -> dict[str, Any]
         "media_cost": sum(item.cost for item in meta.media),
         "vision_patches": vision_patches(meta.media),
         "media_refs": [item.ref for item in meta.media],
-        "head_size": entry.members[len(meta.members)].end - entry.offset,
+        "head_size": (head := entry.members[len(meta.members)].end - entry.offset),
+        "size": head + sum(map(media_size, meta.media)),
     }
 
 

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from mmprep import storage
 from mmprep.format.meta import Member, Meta
-from mmprep.format.records import BLOCK, META, load_meta, members_of
+from mmprep.format.records import BLOCK, META, load_meta
 from mmprep.verify.files import CHUNK
 
 Arrays = dict[str, NDArray[Any]]
@@ -103,12 +103,14 @@ def open_entry(entry: TarRecord, problems: list[str]) -> tuple[Meta | None, Arra
         problems.append(f"{META} {'fails its checksum' if first.file == META else 'is missing'}")
         return None, None
     found, whole = {member.file: member for member in rest}, set()
-    for member in members_of(meta):
+    held = [*meta.members.values()]
+    held += [member for item in meta.media if not item.stored for member in item.members.values()]
+    for member in held:
         if problem := _problem(member, found.get(member.file)):
             problems.append(f"{member.file} {problem}")
         else:
             whole.add(member.file)
-    listed = [member.file for member in members_of(meta)]
+    listed = [member.file for member in held]
     if found.keys() >= set(listed) and [member.file for member in rest] != listed:
         problems.append(f"its members are not those of {META}, in that order")
     if not all(member.file in whole for member in meta.members.values()):

@@ -13,8 +13,8 @@ from tests.support.pipeline import chat, encode, ingest, read_tars, write_jsonl
 
 @pytest.fixture
 def run(standin, tmp_path):
-    image = write_image(tmp_path / "a.png", 280, 280)
-    records = [chat([("image", image)], "a", id=i) for i in range(50)]
+    images = [write_image(tmp_path / f"{i}.bmp", 280, 280, seed=i) for i in range(50)]
+    records = [chat([("image", image)], "a", id=i) for i, image in enumerate(images)]
     files = [write_jsonl(tmp_path / f"{i}.jsonl", records[i : i + 25]) for i in (0, 25)]
     ingest(files, tmp_path / "samples")
     model = standin("qwen2_5_vl").path
@@ -34,7 +34,8 @@ def test_a_disk_that_is_too_small_stops_the_run_before_it_writes(run, tmp_path, 
         run()
     assert not list(tmp_path.glob("out/part-*"))
     estimate = float(re.search(r"about ([\d.]+) MB", str(failure.value))[1])
-    written = sum(part.size for part in run(check_disk=False).parts)
+    run(check_disk=False)
+    written = sum(path.stat().st_size for path in tmp_path.glob("out/**/*.tar"))
     assert estimate * 1e6 == pytest.approx(written, rel=0.02)
     disk.free = 2 * 10**7
     assert run(overwrite=True).counts.kept == 50

@@ -178,7 +178,7 @@ def test_workers_need_no_transformers(model, image, video, standin):
     models = [preset, *map(model, ["smolvlm2", "qwen3_vl"])]
     script = (
         "import pickle, sys; sys.modules['transformers'] = None\n"
-        "from mmprep.encode.stage import encode_sample\n"
+        "from mmprep.encode.parts import encode_sample\n"
         "sample, models = pickle.load(sys.stdin.buffer)\n"
         "for model in models: encode_sample(sample, model, set())"
     )

@@ -191,14 +191,14 @@ def test_frames_are_written_as_each_trainer_writes_them(model, video):
 
 
 def test_random_frames_follow_from_the_seed_and_the_record(model, video):
-    def frames(seed, record):
+    def frames(seed, name):
         item = ask(video)
-        item.record = record
+        item.id = name
         small = model("mindspeed-internvl", vision_tower=(f"{DINO}@28",))
         return run(item, small, seed)[2].media[0].frame_indices
 
-    assert frames(0, 1) == frames(0, 1)
-    assert frames(1, 1) != frames(0, 1) != frames(0, 2)
+    assert frames(0, "a") == frames(0, "a")
+    assert frames(1, "a") != frames(0, "a") != frames(0, "b")
 
 
 def test_sam_gets_unresized_frames_and_points(model, photo, video):

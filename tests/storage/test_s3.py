@@ -114,13 +114,13 @@ def test_the_loader_reads_each_pack_once_by_range_ahead_and_through_a_cache(s3, 
 
 def test_a_cache_stays_within_its_bound_and_keeps_what_was_used_last(tmp_path):
     (tmp_path / "mine.pack").write_bytes(bytes(5000))
-    cache, held = PackCache(str(tmp_path), 1000), memoryview(bytearray(200))
+    cache = PackCache(str(tmp_path), 1000)
     for number in range(20):
         cache.write(str(number), memoryview(bytes([number]) * 200))
         os.utime(tmp_path / f"mmprep-{number}.pack", (number, number))
-        assert (cache.read_into("0", held), held[0]) == (True, 0)
+        assert cache.read("0").tolist() == [0] * 200
         assert sum(path.stat().st_size for path in tmp_path.glob("mmprep-*.pack")) <= 1000
-    assert (cache.read_into("19", held), (tmp_path / "mine.pack").exists()) == (True, True)
+    assert (len(cache.read("19")), (tmp_path / "mine.pack").exists()) == (200, True)
 
 
 def test_an_outage_fails_the_run_and_rejects_nothing(s3, local, standin, tmp_path):

@@ -93,8 +93,22 @@ def encoded(folder, records, model, **values):
 
 
 def read_tars(folder):
-    tars = sorted(str(path) for path in Path(folder).glob("*.tar"))
-    return list(webdataset.WebDataset(tars, shardshuffle=False).decode())
+    """The records of parts or shards, each with what it needs of the folder's media store."""
+
+    def read(pattern):
+        tars = sorted(str(path) for path in Path(folder).glob(pattern))
+        return (
+            list(webdataset.WebDataset(tars, shardshuffle=False).decode(partial=True))
+            if tars
+            else []
+        )
+
+    records, store = read("*.tar"), {entry["__key__"]: entry for entry in read("media/*.tar")}
+    for record in records:
+        for item in (item for item in record["meta.json"]["media"] if "stored" in item and store):
+            for name, member in item["members"].items():
+                record[member["file"]] = store[item["stored"]][f"{name}.npy"]
+    return records
 
 
 def command(*arguments, **options):

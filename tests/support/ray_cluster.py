@@ -8,6 +8,7 @@ import pickle
 import sys
 import threading
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
 from mmprep.jobs.options import RunOptions
@@ -21,7 +22,12 @@ QUICK_VERDICT = {
 }
 
 
-def main(folder):
+NODE = {"num_cpus": 1, "num_gpus": 0, "object_store_memory": 80 << 20}
+
+
+@contextmanager
+def cluster_on_loopback(folder):
+    """Of one node so far. It changes this process's environment."""
     os.environ.update(
         RAY_USAGE_STATS_ENABLED="0",
         RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # Keeps every address on loopback.
@@ -32,16 +38,22 @@ def main(folder):
     (folder / "ray_bootstrap_config.yaml").write_text("max_workers: 1\n")
     from ray.cluster_utils import Cluster
 
-    stages, options = pickle.loads((folder / "stages").read_bytes()), RunOptions(engine="ray")
-    stages["encode"].__class__, stages["encode"].stall = Trapped, str(folder)
-    node = {"num_cpus": 1, "num_gpus": 0, "object_store_memory": 80 << 20}
     cluster = Cluster()
     try:
-        cluster.add_node(**node, include_dashboard=False, _system_config=QUICK_VERDICT)
-        os.environ["DOOMED"] = "1"
-        doomed = cluster.add_node(**node)
-        del os.environ["DOOMED"]
+        cluster.add_node(**NODE, include_dashboard=False, _system_config=QUICK_VERDICT)
         os.environ["RAY_ADDRESS"] = cluster.address
+        yield cluster
+    finally:
+        cluster.shutdown()
+
+
+def main(folder):
+    stages, options = pickle.loads((folder / "stages").read_bytes()), RunOptions(engine="ray")
+    stages["encode"].__class__, stages["encode"].stall = Trapped, str(folder)
+    with cluster_on_loopback(folder) as cluster:
+        os.environ["DOOMED"] = "1"
+        doomed = cluster.add_node(**NODE)
+        del os.environ["DOOMED"]
 
         def kill():
             while not (folder / "stalled").exists():
@@ -51,8 +63,6 @@ def main(folder):
         threading.Thread(target=kill, daemon=True).start()
         for name in ("ingest", "pack", "encode"):
             run_stage(stages[name], str(folder / name), options)
-    finally:
-        cluster.shutdown()
 
 
 if __name__ == "__main__":

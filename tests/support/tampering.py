@@ -11,6 +11,7 @@ import numpy as np
 
 from mmprep.errors import RunError
 from mmprep.verify.command import verify
+from tests.support.pipeline import read_tars
 
 
 def faults(folder, **options):
@@ -63,6 +64,9 @@ def _sealed(record):
         data = files[member["file"]] = buffer.getvalue()
         member.update(size=len(data), crc32=zlib.crc32(data))
         member["shape"] = record.get("shapes", {}).get(member["file"], array.shape)
+    for item in (item for item in meta["media"] if "stored" in item):
+        for member in item["members"].values():
+            del files[member["file"]]
     fields = {name: value for name, value in meta.items() if name != "crc32"}
     rest = json.dumps(fields, separators=(",", ":")).encode()[1:]
     return {"meta.json": b'{"crc32":"%08x",' % zlib.crc32(rest) + rest, **files}
@@ -70,8 +74,11 @@ def _sealed(record):
 
 @contextmanager
 def rewritten(folder, name):
-    """Gives the tar's records by key, and writes them back."""
+    """Gives the tar's records by key, with their media. What the store has stays as it is there."""
     records, offsets = read_records(folder / name), []
+    if name.startswith("part-"):
+        whole = {record["__key__"]: record for record in read_tars(folder)}
+        records = {key: whole[key] | record for key, record in records.items()}
     yield records
     with tarfile.open(folder / name, "w", format=tarfile.USTAR_FORMAT) as tar:
         for key, record in records.items():

@@ -91,7 +91,7 @@ class IndexExpander:
         """Look beside the index, then under the media roots, then in the working directory."""
         path = redirect(portable(written), self.rules)
         places = [storage.join(base, path) for base in (folder, *self.settings.media_root, "")]
-        if storage.is_remote(path) and not storage.lies_under(path, self._locations(folder)):
+        if not storage.is_allowed(path, self._locations(folder)):
             raise SettingsError(
                 f"an index in {folder} names the URL {written[:200]}; map it with --redirect, or "
                 "add --allow-remote if it is on object storage"

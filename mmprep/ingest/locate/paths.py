@@ -117,7 +117,7 @@ class MediaLocator:
 
     def is_foreign(self, path: str) -> bool:
         """Whether it is a URL outside the locations that the user has allowed."""
-        return is_remote(path) and not storage.lies_under(path, self.locations)
+        return not storage.is_allowed(path, self.locations)
 
     @cached_property
     def _prefixes(self) -> list[str]:

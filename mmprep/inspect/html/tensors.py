@@ -28,7 +28,7 @@ def gallery(row: InspectedPack, item: MediaItem, model: ModelInfo) -> Gallery:
 
         try:
             made = decode_original(
-                row.read_tensor(item.members[ORIGINAL]).tobytes(), item.recipe, item.kind
+                row.read_tensor(item, ORIGINAL).tobytes(), item.recipe, item.kind
             )
         except BadSample as error:
             return Gallery(title, [], str(error))
@@ -38,7 +38,7 @@ def gallery(row: InspectedPack, item: MediaItem, model: ModelInfo) -> Gallery:
     def read(name: str, index: int | None) -> NDArray[Any]:
         if name in made:
             return made[name] if index is None else made[name][index]
-        return row.read_tensor(item.members[name], index)
+        return row.read_tensor(item, name, index)
 
     if layout := model.media.get(item.kind):
         panels = layout.preview(item, read, model.processor.get(item.kind, {}))
