@@ -1,6 +1,7 @@
-"""Outputs of format 1, made from the `train.jsonl` beside them, still open whole."""
+"""Outputs of each format, made from the `train.jsonl` beside them, still open whole."""
 
 import io
+import shutil
 
 import pytest
 import torch
@@ -8,23 +9,23 @@ import transformers
 from PIL import Image
 
 from mmprep import Collator, PackedDataset
-from tests.support.pipeline import ROOT, command, encode, pack, rejects
+from mmprep.verify.command import verify
+from tests.support.pipeline import ROOT, encode, pack, rejects
 from tests.support.samples import content, outline, printed
 
 STORED = ROOT / "tests" / "fixtures" / "format-1"
+WITH_A_STORE = STORED.with_name("media-store")
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CLIP_MEAN = torch.tensor([0.48145466, 0.4578275, 0.40821073])
 CLIP_STD = torch.tensor([0.26862954, 0.26130258, 0.27577711])
 
 
-def assert_trains_on_the_records(shards, copies):
+def assert_trains_on_the_records(shards, copies, pair=("4", "5")):
     dataset = PackedDataset(shards)
     batch = Collator(dataset)(list(dataset))
     targets = batch["labels"][batch["labels"] >= 0]
     text = transformers.AutoTokenizer.from_pretrained(MODEL).decode(targets)
-    assert sorted(text.split("<|im_end|>")) == sorted(
-        ["", *["Red.", "The blue.", "4", "5"] * copies]
-    )
+    assert sorted(text.split("<|im_end|>")) == sorted(["", *["Red.", "The blue.", *pair] * copies])
 
     def colours(key):
         """[patches, frames, 3], from 0 to 1."""
@@ -37,8 +38,23 @@ def assert_trains_on_the_records(shards, copies):
 
 @pytest.mark.parametrize("name", ["samples", "encoded", "compact", "shards"])
 def test_each_output_verifies(name):
-    result = command("verify", STORED / name)
-    assert result.returncode == 0, result.stdout + result.stderr
+    assert verify(str(STORED / name), print)
+
+
+def test_a_media_store_and_the_shards_that_link_to_it(tmp_path):
+    for name in ("encoded", "linked"):
+        assert verify(str(WITH_A_STORE / name), print)
+    assert_trains_on_the_records(WITH_A_STORE / "linked", 1, pair=())
+    pack(WITH_A_STORE / "encoded", tmp_path / "shards", seq_len=128)
+    assert_trains_on_the_records(tmp_path / "shards", 1, pair=())
+
+
+def test_an_older_folder_is_updated_in_its_place(tmp_path):
+    folder = shutil.copytree(STORED / "encoded", tmp_path / "encoded")
+    settings = {"model": MODEL, "preset": "nemo-qwen2-vl", "max_pixels": 3136}
+    encode(STORED / "samples", folder, overwrite=True, **settings)
+    pack(folder, tmp_path / "shards", seq_len=128)
+    assert_trains_on_the_records(tmp_path / "shards", 1)
 
 
 def test_samples_print():

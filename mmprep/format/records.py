@@ -9,6 +9,7 @@ import math
 import struct
 import tarfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, Self
@@ -136,8 +137,11 @@ def _write_header(out: storage.Writer, name: str, size: int) -> None:
     assert len(fields[0]) <= 100 and len(fields[1]) == 11, (
         "USTAR holds no longer name or larger file"
     )
-    checksum = _BLANK_SUM + sum(fields[0]) + sum(fields[1])
-    out.write(_HEADER.pack(fields[0], _OWNER, fields[1], _TIME, b"%06o\0 " % checksum, _KIND))
+    out.write(_HEADER.pack(fields[0], _OWNER, fields[1], _TIME, _header_sum(*fields), _KIND))
+
+
+def _header_sum(name: bytes, size: bytes) -> bytes:
+    return b"%06o\0 " % (_BLANK_SUM + sum(name) + sum(size))
 
 
 def write_members(
@@ -233,10 +237,12 @@ class Record:
 
 
 def _meta_size(data: memoryview, path: str) -> int:
-    try:
-        return tarfile.TarInfo.frombuf(bytes(data[:BLOCK]), "utf-8", "strict").size
-    except (tarfile.TarError, UnicodeError):
-        raise _damaged(path, META) from None
+    """From a header as `_write_header` gives it. `tarfile` would take ten times as long."""
+    with suppress(struct.error, ValueError):
+        name, owner, size, time, checksum, kind = _HEADER.unpack(data[:BLOCK])
+        if (owner, time, kind) == (_OWNER, _TIME, _KIND) and checksum == _header_sum(name, size):
+            return int(size[:-1], 8)
+    raise _damaged(path, META)
 
 
 def read_opening(path: str, offset: int) -> bytearray:

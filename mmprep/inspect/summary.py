@@ -5,6 +5,7 @@ from itertools import islice
 
 from mmprep import storage
 from mmprep.format.manifest import EncodeManifest, Manifest, PackManifest
+from mmprep.format.media_store import is_store_file
 from mmprep.format.rejects import REJECTS, Reject, read_rejects
 from mmprep.jobs.progress import format_bytes
 
@@ -57,8 +58,10 @@ def facts(manifest: Manifest, with_sources: bool = False) -> Iterator[str]:
         yield f"for {manifest.model.name} ({manifest.model.family})"
     if isinstance(manifest, PackManifest):
         yield from _packing(manifest, with_sources)
-    size = format_bytes(sum(part.size for part in manifest.parts))
-    yield f"{size} in {len(manifest.parts):,} file(s)"
+    files = manifest.parts + [file for file in manifest.indexes if is_store_file(file.name)]
+    yield f"{format_bytes(sum(file.size for file in files))} in {len(files):,} file(s)"
+    if isinstance(manifest, PackManifest) and manifest.links:
+        yield f"their media stays in {', '.join(link.relative or link.path for link in manifest.links)}"
 
 
 def _packing(manifest: PackManifest, with_sources: bool) -> Iterator[str]:

@@ -5,7 +5,7 @@ import os.path
 import tempfile
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import cache
 from itertools import filterfalse
@@ -33,6 +33,7 @@ _LEASES = f"{WORK}/leases"
 _STAMP = f"{WORK}/stamp"
 _NEXT = f"{WORK}/next"
 """Where an output is made that is to replace a finished one."""
+_REPLACED = f"{WORK}/replaced"
 _MEMO = f"{WORK}/memo"
 _CLEARED = "cleared"
 _FLUSH_SECONDS = 300
@@ -116,8 +117,13 @@ class OutputFolder:
             if storage.exists(successor.path(name)):
                 storage.move(successor.path(name), self.path(name))
 
+        def set_aside(path: str) -> None:
+            """Until this ends there is no manifest, and deleting a large file takes long."""
+            with suppress(FileNotFoundError):
+                storage.move(path, successor.path(f"{_REPLACED}/{path[len(self.root) + 1 :]}"))
+
         storage.remove(successor.path(_JOB))
-        self.clear()
+        self.clear(storage.remove if storage.is_remote(self.root) else set_aside)
         names = [file.name for file in manifest.parts + manifest.indexes]
         list(storage.each(move, [*filterfalse(is_store_file, names), REJECTS], self.root))
         move(MANIFEST)
@@ -212,7 +218,7 @@ class OutputFolder:
         whole = all(map(self._is_whole, receipt.own_files()))
         return receipt if whole and receipt.stamp == self.stamp else None
 
-    def clear(self) -> None:
+    def clear(self, remove: Callable[[str], None] = storage.remove) -> None:
         """Remove the files that mmprep wrote here, and no others. The media store stays."""
         self.undo_unflushed(machine.booted())
         manifest = self.manifest()
@@ -224,13 +230,15 @@ class OutputFolder:
             self.write_receipt(_CLEARED, Receipt(indexes=manifest.parts + manifest.indexes))
             storage.remove(self.path(MANIFEST))
         for task, receipt in self.receipts():
-            self.undo(task, receipt)
+            self.undo(task, receipt, remove)
         storage.remove(self.path(REJECTS))
         storage.remove(self.path(_JOB))
 
-    def undo(self, task: str, receipt: Receipt) -> None:
+    def undo(
+        self, task: str, receipt: Receipt, remove: Callable[[str], None] = storage.remove
+    ) -> None:
         paths = [self.path(file.name) for file in receipt.own_files()]
-        list(storage.each(storage.remove, paths, self.root))
+        list(storage.each(remove, paths, self.root))
         storage.remove(self._receipt_path(task))
 
     def undo_unflushed(self, booted: float) -> None:
