@@ -121,6 +121,7 @@ class PackKeywords(RunKeywords, total=False):
     seq_len: Required[int]
     align: int
     layout: Literal["packed", "rows"]
+    fair: bool
     documents_per_pack: int | None
     media_per_pack: int | None
     patches_per_pack: int | None

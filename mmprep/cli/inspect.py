@@ -46,6 +46,10 @@ def inspect(
         typer.Option(help="For encoded samples, a row length to plan exactly. Repeatable."),
     ] = None,
     align: Annotated[int, typer.Option(min=1, help="For those plans, pack's --align.")] = 1,
+    ranks: Annotated[
+        list[int] | None,
+        typer.Option(min=2, help="For shards, show the waiting among so many ranks. Repeatable."),
+    ] = None,
     sp_size: Annotated[
         int | None, typer.Option(min=2, max=64, help="For --html, the ranks that share a pack.")
     ] = None,
@@ -68,6 +72,8 @@ def inspect(
             f"--seq-len and --align are for samples encoded for a language model, which {folder} "
             "does not hold; remove them"
         )
+    if ranks and not (output.manifest and output.manifest.stage() == "pack"):
+        raise SettingsError(f"--ranks is for shards, which {folder} does not hold; remove it")
     for length in seq_len or ():
         PackSettings(seq_len=length, align=align)
     if jsonl:
@@ -82,7 +88,7 @@ def inspect(
         chosen += lookup.with_id(output.folder, output.finished(), id, limit or 1)
     elif pack is not None:
         chosen += lookup.in_pack(output.folder, output.finished(), pack)
-    blocks = overview(output, seq_len or (), align) if html or not chosen else []
+    blocks = overview(output, seq_len or (), align, ranks or ()) if html or not chosen else []
     if html:
         from mmprep.inspect.html.page import page
 

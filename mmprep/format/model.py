@@ -11,6 +11,7 @@ from mmprep.format.batching import Batching
 from mmprep.format.generation import GenerationInfo
 from mmprep.format.layouts import Layout, layout_type
 from mmprep.format.meta import IGNORE, MediaItem
+from mmprep.format.work import ModelSizes
 from mmprep.settings import as_saved
 
 TOKEN_ARRAYS = "token-arrays"
@@ -82,6 +83,8 @@ class ModelInfo(Struct, frozen=True):
     """Not written where `models.isolation.batching_of` finds plain packing without it."""
     embeddings: int | UnsetType = UNSET
     """Set if the checkpoint has fewer than its tokenizer has tokens. No text has the others."""
+    sizes: ModelSizes | UnsetType = UNSET
+    """For what its packs cost. Composed models and older folders have none."""
 
     def __post_init__(self) -> None:
         stored: dict[str, Any] = self.media
@@ -108,8 +111,9 @@ class ModelInfo(Struct, frozen=True):
     def identity(self) -> dict[str, Any]:
         """What an encoded folder must still have to be current."""
         fields = as_saved(self)
-        # Settings are compared by themselves. Text without the other two is read as with them.
-        for name in ("settings", "embeddings", *["batching"] * (not self.media)):
+        # Settings are compared by themselves, and sizes change no sample. Text without the other
+        # two is read as with them.
+        for name in ("settings", "sizes", "embeddings", *["batching"] * (not self.media)):
             fields.pop(name, None)
         return fields
 

@@ -11,6 +11,7 @@ from mmprep.format.manifest import File, read_listed
 
 _OFFSET = np.dtype("<u8")
 _CHECKSUM = np.dtype("<u4")
+COST = np.dtype("<f4")
 USE = np.dtype([("pack", "<u4"), ("source", "<u2"), ("repeat", "<u2")])
 """Of each document of a shard: its pack there, its input, and 1 in all copies but one."""
 VALIDATION = "validation/"
@@ -62,6 +63,15 @@ def dump_checksums(checksums: Sequence[int]) -> bytes:
 def read_checksums(folder: str, index: File) -> list[int]:
     checksums: list[int] = np.frombuffer(read_listed(folder, index), _CHECKSUM).tolist()
     return checksums
+
+
+def costs_name(shard: str) -> str:
+    """The work of each pack. Shards of the first release lack this file."""
+    return f"{shard}.cost"
+
+
+def dump_costs(costs: Sequence[float]) -> bytes:
+    return np.array(costs, COST).tobytes()
 
 
 def pack_range(shard_path: str, number: int) -> tuple[int, int]:

@@ -18,16 +18,19 @@ from mmprep.inspect import statistics
 from mmprep.inspect.blocks import Block, Problem, Rejects, Table, counted
 from mmprep.inspect.outputs import StageOutput
 from mmprep.inspect.summary import most_first, reject_examples
+from mmprep.inspect.waiting import waiting
 
 _EXAMPLES = 3
 _NOTES = 20
 _MEASURES = ("samples", "tokens", "targets")
 
 
-def overview(output: StageOutput, seq_lens: Sequence[int] = (), align: int = 1) -> list[Block]:
+def overview(
+    output: StageOutput, seq_lens: Sequence[int] = (), align: int = 1, ranks: Sequence[int] = ()
+) -> list[Block]:
     folder, manifest, blocks = output.folder, output.manifest, list[Block]()
     if manifest:
-        blocks += _measured(folder, manifest, seq_lens, align)
+        blocks += _measured(folder, manifest, seq_lens, align, ranks)
     if isinstance(manifest, PackManifest):
         blocks += _mixture(manifest)
     if output.stages:
@@ -38,7 +41,9 @@ def overview(output: StageOutput, seq_lens: Sequence[int] = (), align: int = 1) 
     return blocks
 
 
-def _measured(folder: str, manifest: Manifest, seq_lens: Sequence[int], align: int) -> list[Block]:
+def _measured(
+    folder: str, manifest: Manifest, seq_lens: Sequence[int], align: int, ranks: Sequence[int]
+) -> list[Block]:
     try:
         require_whole(folder, manifest)
     except RunError as error:
@@ -50,7 +55,7 @@ def _measured(folder: str, manifest: Manifest, seq_lens: Sequence[int], align: i
     if isinstance(manifest, EncodeManifest):
         return statistics.of_encoded(folder, manifest, seq_lens, align)
     assert isinstance(manifest, PackManifest)
-    return statistics.of_packs(folder, manifest)
+    return [*statistics.of_packs(folder, manifest), *waiting(folder, manifest, ranks)]
 
 
 def _mixture(manifest: PackManifest) -> Iterator[Table]:

@@ -66,8 +66,11 @@ class RowLengths:
             plan = f"{about}{packs:,}", f"{about}{fills[-1]:.2%}"
             rows.append([f"{seq_len}{fails}", *plan, *lost])
         header = ["--seq-len", "packs", "fill", "samples lost", "tokens lost", "targets lost"]
-        given = f"--align {self._align} and " * (self._align > 1)
-        note = " ".join([f"As pack plans this folder alone, with {given}its defaults.", *remarks])
+        given = f"--align {self._align} " * (self._align > 1)
+        how = (
+            f"As pack plans this folder alone, with {given}--no-fair; else up to 0.25% more packs."
+        )
+        note = " ".join([how, *remarks])
         return Table("Row lengths", header, rows, note, bars=fills)
 
     def _packs(self, counts: Ints, seq_len: int, share: float) -> int:

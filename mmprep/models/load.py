@@ -37,6 +37,7 @@ from mmprep.models.pretrained import (
 )
 from mmprep.models.renderers import make_renderers, prompt_ids, spelled_out
 from mmprep.models.settings import FOR_SOME, FOR_TOWERS, ModelSettings
+from mmprep.models.sizes import sizes_of
 from mmprep.settings import Inapplicable, as_saved, flag
 
 _DERIVED = ("for_tools", "strings", "call_closing", "resumption")
@@ -122,6 +123,9 @@ def load_with_checkpoint(name: str, settings: ModelSettings) -> tuple[Model, Che
         token_arrays=tuple(a for a in family.token_arrays if a != MROPE_POSITIONS) or msgspec.UNSET,
         embeddings=embeddings,
     )
+    if checkpoint.config is not None:
+        sizes = sizes_of(checkpoint.config, info.media, in_tokens=bool(family.together))
+        info = msgspec.structs.replace(info, sizes=sizes)
     answering = exchange(checkpoint, settings) if exchange else None
     if answering and answering.prompt_end:
         info = msgspec.structs.replace(info, prompt_ids=list(answering.prompt_end))

@@ -7,7 +7,7 @@ from mmprep.pack.binpack.best_fit import Ints
 from mmprep.pack.settings import PackSettings
 from mmprep.settings import flag
 
-Measure = Literal["length", "documents", "media_items", "vision_patches"]
+Measure = Literal["length", "documents", "media_items", "vision_patches", "media_cost"]
 N = TypeVar("N", int, Ints)
 
 _SETTINGS: dict[Measure, tuple[str, str]] = {

@@ -19,6 +19,7 @@ from mmprep.pack.settings import PackSettings
 SAMPLE, PIECE, JOINED = range(3)
 """A document opens a sample, or a further piece of a split one, or shares the last one's pack."""
 
+MEDIA_WORK = ("media_items", "media_cost")
 PLACE = np.dtype([("tar", "i4"), ("offset", "i8"), ("head_size", "u4"), ("cut", "i4")])
 """Where a document lies. `tar` counts through all inputs' parts; `cut` is 0 or a key of `cuts`."""
 
@@ -32,6 +33,8 @@ class Catalogue:
         self._listed = {(s.folder, file.name): file for s in inputs for file in s.manifest.indexes}
         self.part_starts = np.cumsum([0, *(part.count or 0 for _, part in self.parts)])
         self.first_parts = np.cumsum([0, *(len(source.manifest.parts) for source in inputs)])
+        self.owners = np.arange(len(inputs), dtype=np.uint16).repeat(np.diff(self.first_parts))
+        """For each part, its input."""
         self.model = inputs[0].manifest.model
         self.cuts: dict[int, Ranges] = {}
         self._align = settings.align
@@ -39,7 +42,7 @@ class Catalogue:
         budgeted = [
             limit.measure for limit in pack_budgets(settings) if limit.measure != "documents"
         ]
-        counted = ["targets", *budgeted]
+        counted = list(dict.fromkeys(["targets", *budgeted, *MEDIA_WORK * settings.fair]))
         types = dict.fromkeys(counted, "i4") | {"media_blocks": "u4", "opens": "i1"}
         self.columns = {name: np.zeros(self.part_starts[-1], kind) for name, kind in types.items()}
         self.places = np.zeros(self.part_starts[-1], PLACE)

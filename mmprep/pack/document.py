@@ -43,6 +43,7 @@ class StoredDocument(Record):
             "documents": 1,
             "media_items": len(media),
             "vision_patches": vision_patches(media),
+            "media_cost": sum(item.cost for item in media),
         }
 
     def cut(self, ranges: Ranges, model: ModelInfo) -> Self:

@@ -1,8 +1,9 @@
 """From the chosen samples to shuffled packs, dealt into shards."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
@@ -12,8 +13,10 @@ from mmprep.format.records import BLOCK
 from mmprep.format.shards import shard_name
 from mmprep.pack.binpack.arrange import arrange, arrange_repeats, fewest_rows
 from mmprep.pack.binpack.best_fit import Ints, ascending
+from mmprep.pack.binpack.deal import Traits
+from mmprep.pack.binpack.fair import arrange_fairly
 from mmprep.pack.budgets import pack_budgets
-from mmprep.pack.catalogue import PIECE, SAMPLE, Catalogue
+from mmprep.pack.catalogue import MEDIA_WORK, PIECE, SAMPLE, Catalogue
 from mmprep.pack.document import Ranges
 from mmprep.pack.settings import PackSettings
 
@@ -78,12 +81,14 @@ def plan_packs(catalogue: Catalogue, uses: Ints, settings: PackSettings) -> Pack
     else:
         needs, capacities = _needs(catalogue, starts, pieces, settings)
         fewest = fewest_rows(needs, capacities)
+        traits = _traits(catalogue, starts, pieces) if settings.fair else None
+        arranged = partial(_arranged, needs, capacities, traits, random)
         if uses.max() > 1:
-            row_of = arrange_repeats(needs, capacities, pieces, random)
+            row_of = arrange_repeats(arranged, needs[0], pieces, random)
         else:
-            row_of = arrange(needs, capacities)
-        del needs
-        # Rows were opened from the longest sample down; the stream must not show that.
+            row_of = arranged(slice(None))
+        del needs, traits, arranged
+        # Rows may have been opened from the longest sample down; the stream must not show that.
         row_of = random.permutation(row_of.max() + 1).astype(np.int32)[row_of]
         pieces = pieces[ascending(row_of)]
         bounds = np.append(0, np.bincount(row_of)).cumsum(dtype=np.int32)
@@ -96,6 +101,29 @@ def plan_packs(catalogue: Catalogue, uses: Ints, settings: PackSettings) -> Pack
     documents = (starts[pieces] - firsts[:-1]).repeat(counts)
     documents += np.arange(len(documents), dtype=np.int32)
     return PackPlan(documents, firsts[bounds], fewest)
+
+
+def _traits(catalogue: Catalogue, starts: Ints, pieces: Ints) -> Traits:
+    firsts = (
+        catalogue.places["tar"]
+        if starts[-1] == len(starts) - 1
+        else catalogue.places["tar"][starts[:-1]]
+    )
+    media = (catalogue.totals(column, starts) for column in MEDIA_WORK)
+    return Traits(catalogue.owners[firsts], (np.diff(starts), *media), pieces)
+
+
+def _arranged(
+    needs: Sequence[Ints],
+    capacities: Sequence[int],
+    traits: Traits | None,
+    random: np.random.Generator,
+    items: Ints | slice,
+) -> Ints:
+    some = [need[items] for need in needs]
+    if traits is None:
+        return arrange(some, capacities)
+    return arrange_fairly(some, capacities, traits.of(items), random)
 
 
 def plan_apart(catalogue: Catalogue, uses: Ints, settings: PackSettings) -> PackPlan:

@@ -18,6 +18,9 @@ class PackSettings(Settings, frozen=True, kw_only=True):
     layout: Annotated[
         Literal["packed", "rows"], Meta(description="`rows` gives each sample a row of its own.")
     ] = "packed"
+    fair: Annotated[
+        bool, Meta(description="Make each pack resemble the mixture, for up to 0.25% more packs.")
+    ] = True
     documents_per_pack: Annotated[_Budget, Meta(description="The most documents in one pack.")] = (
         None
     )

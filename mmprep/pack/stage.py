@@ -26,13 +26,16 @@ from mmprep.format.shards import (
     USE,
     VALIDATION,
     checksums_name,
+    costs_name,
     dump_checksums,
+    dump_costs,
     dump_offsets,
     offsets_name,
     pack_key,
     reader_indexes,
     uses_name,
 )
+from mmprep.format.work import USUAL_SIZES
 from mmprep.jobs.folder import OutputFolder
 from mmprep.jobs.options import RunOptions
 from mmprep.jobs.output import PartOutput
@@ -46,7 +49,13 @@ from mmprep.pack.select import Subset, read_lists, select
 from mmprep.pack.settings import PackSettings
 from mmprep.pack.writer import write_pack
 
-_SHARD_FILES = ("shard-*.tar", "shard-*.tar.idx", "shard-*.tar.crc", "shard-*.tar.uses")
+_SHARD_FILES = (
+    "shard-*.tar",
+    "shard-*.tar.idx",
+    "shard-*.tar.crc",
+    "shard-*.tar.uses",
+    "shard-*.tar.cost",
+)
 
 
 class PackStage(Stage[ShardPlan, PackManifest]):
@@ -76,6 +85,8 @@ class PackStage(Stage[ShardPlan, PackManifest]):
         ]
         self._owners = np.arange(len(mixture)).repeat([len(s.manifest.parts) for s in mixture])
         """For each of `tars`, its input."""
+        stated = (source.manifest.model.sizes for source in mixture)
+        self._sizes = next((sizes for sizes in stated if sizes), USUAL_SIZES)
         self._finder = MediaFinder([source.folder for source in mixture])
         self._links: list[Link] = []
 
@@ -138,7 +149,7 @@ class PackStage(Stage[ShardPlan, PackManifest]):
                 item.store = int(self._owners[tar])
             return whole.cut(part.cuts[cut], self.model) if cut else whole
 
-        offsets, checksums = [0], list[int]()
+        offsets, checksums, costs = [0], list[int](), list[float]()
         with reading(self._digests), out.open(part.name) as tar:
             for number, (start, stop) in enumerate(pairwise(part.bounds), part.first_pack):
                 places = part.places[part.documents[start:stop]].tolist()
@@ -148,13 +159,22 @@ class PackStage(Stage[ShardPlan, PackManifest]):
                 given = documents, self.settings, self.model, self._finder
                 checksums.append(write_pack(tar, pack_key(number), *given))
                 offsets.append(tar.size)
+                costs.append(self._cost(documents))
                 out.advance()
             end_tar(tar)
         out.list_part(part.name, tar, part.count)
         out.write_index(offsets_name(part.name), dump_offsets(offsets))
         out.write_index(checksums_name(part.name), dump_checksums(checksums))
+        out.write_index(costs_name(part.name), dump_costs(costs))
         if len(self.mixture) > 1 or part.repeats is not None:
             out.write_index(uses_name(part.name), self._uses(part))
+
+    def _cost(self, documents: Sequence[StoredDocument]) -> float:
+        sizes, lengths = self._sizes, [document.length for document in documents]
+        if self.settings.layout == "packed":  # The padding is computed too, as part of the last.
+            lengths[-1] += self.settings.seq_len - sum(lengths)
+        media = (item for document in documents for item in document.media)
+        return sizes.decoder_work(lengths) + sum(map(sizes.encoder_work, media))
 
     def _uses(self, part: ShardPlan) -> bytes:
         uses = np.zeros(len(part.documents), USE)

@@ -1,9 +1,10 @@
 """Shards as a map-style dataset."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from copy import copy
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 from typing import Any, Literal, Self
 
@@ -14,6 +15,7 @@ from mmprep import storage
 from mmprep.errors import SettingsError
 from mmprep.format.manifest import File, PackManifest, read_manifest, require_whole
 from mmprep.settings import suggest
+from mmprep.stream.balance import BalancedOrder, read_costs, steps_to_sort
 from mmprep.stream.fetch import PackCache, PackFetcher
 from mmprep.stream.order import EpochOrder, PackAddress, PackSelection, sources_in
 from mmprep.stream.pack import Pack
@@ -32,6 +34,9 @@ class PackedDataset(Dataset[Pack]):
 
     `folder` may be an fsspec URL. Each worker then fetches `read_ahead` packs early, 4 by default.
     `cache` is a local folder that keeps up to `cache_gb` of them for later epochs.
+
+    With `balance=N`, each N packs in a row cost the model about the same, so that ranks do not wait
+    for each other. N is the number of ranks that take different packs.
     """
 
     def __init__(
@@ -49,6 +54,7 @@ class PackedDataset(Dataset[Pack]):
         read_ahead: int | None = None,
         cache: str | os.PathLike[str] | None = None,
         cache_gb: float = 20.0,
+        balance: int | None = None,
     ) -> None:
         self.folder = storage.absolute(os.fspath(folder))
         self.manifest = read_manifest(self.folder, PackManifest)
@@ -64,6 +70,11 @@ class PackedDataset(Dataset[Pack]):
             raise SettingsError("read_ahead must be at least 0, and cache_gb above 0")
         local = None if cache is None else PackCache(os.path.abspath(cache), int(cache_gb * 1e9))
         self._fetcher = PackFetcher(self.folder, self.manifest, self._shards, media, local)
+        if balance is not None and (type(balance) is not int or balance < 1):
+            raise SettingsError(
+                f"balance={balance!r} must be a number of packs, such as world_size"
+            )
+        self.balance = balance or 1
         self._select(source, once, seed)
 
     def _select(self, source: str | None, once: bool, seed: int) -> None:
@@ -77,6 +88,13 @@ class PackedDataset(Dataset[Pack]):
                 f"{self.folder} has {self.packs} pack(s) for world_size={self.world_size}; "
                 "pack more data or with a lower --seq-len, or repeat packs with drop_last=False"
             )
+        self._new_order: Callable[[int, int], EpochOrder] = partial(
+            EpochOrder, self._selection.counts
+        )
+        if self.balance > 1:
+            costs = self._selection.chosen(read_costs(self.folder, self.manifest, self._shards))
+            steps = steps_to_sort(costs, self.balance)
+            self._new_order = partial(BalancedOrder, costs, size=self.balance, steps=steps)
         self._last: int | None = None
         # Seed, epoch and start, in shared memory, so that changes reach persistent workers.
         self._state = torch.tensor([seed, 0, 0], device="cpu").share_memory_()
@@ -146,7 +164,7 @@ class PackedDataset(Dataset[Pack]):
             "consumed": min(start + (steps or 0) * self.world_size, self.packs),
             "subset": self._name(),
             "digest": self._digest,
-        }
+        } | ({"balance": self.balance} if self.balance > 1 else {})
         return state | {"loader_ranks": self.world_size} if steps is None else state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -155,6 +173,14 @@ class PackedDataset(Dataset[Pack]):
             raise SettingsError(
                 f"this state was saved from other shards than the {self._name()} ones of "
                 f"{self.folder}; open those, or start a new epoch without it"
+            )
+        # At an epoch's start or end, no order has to be continued.
+        if (balance := state.get("balance", 1)) != self.balance and (
+            "loader_ranks" in state or 0 < state["consumed"] < self.packs
+        ):
+            raise SettingsError(
+                f"this state was saved with balance={balance if balance > 1 else None}, which "
+                "gives its epoch another order; keep that until the epoch ends"
             )
         if "loader_ranks" in state:
             _, epoch, start = self._state.tolist()
@@ -191,7 +217,7 @@ class PackedDataset(Dataset[Pack]):
         steps = [range(len(self))[index] for index in indices]
         seed, epoch, start = self._state.tolist()
         if self._order is None or self._order[0] != (seed, epoch):
-            self._order = (seed, epoch), EpochOrder(self._selection.counts, seed, epoch)
+            self._order = (seed, epoch), self._new_order(seed, epoch)
         order = self._order[1]
 
         def position(step: int) -> int:

@@ -5,6 +5,7 @@ from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,7 +15,11 @@ from mmprep.errors import SettingsError
 from mmprep.format.manifest import File, PackManifest
 from mmprep.format.shards import read_uses, uses_name
 from mmprep.settings import suggest
-from mmprep.stream.pack import Pack
+
+if TYPE_CHECKING:  # `inspect` goes without torch.
+    from mmprep.stream.pack import Pack
+
+T = TypeVar("T", bound=np.generic)
 
 WINDOW = 8
 """Shards whose packs are shuffled together, so that reads stay within a few files."""
@@ -41,10 +46,10 @@ class EpochOrder:
         self._window = -1
         self._places = np.empty((0, 2), np.int64)
 
-    def _random(self, stream: int) -> np.random.RandomState:
+    def _random(self, *stream: int) -> np.random.RandomState:
         # NumPy keeps RandomState's sequence fixed, so a saved position outlives an upgrade.
         high, low = divmod(self._seed % (1 << 64), 1 << 32)
-        return np.random.RandomState([low, high, self._epoch, stream])
+        return np.random.RandomState([low, high, self._epoch, *stream])
 
     def __getitem__(self, position: int) -> tuple[int, int]:
         """The shard, and the pack within it."""
@@ -121,12 +126,19 @@ class PackSelection:
         """The packs of each shard that has any."""
         return [len(packs) for _, packs in self._packs]
 
+    def chosen(self, values: Sequence[NDArray[T]]) -> list[NDArray[T]]:
+        """Given a value for each pack of each shard, those of the packs that `counts` counts."""
+        return [
+            values[shard] if isinstance(packs, range) else values[shard][packs]
+            for shard, packs in self._packs
+        ]
+
     def place(self, shard: int, number: int) -> PackAddress:
         """From a place among `counts` to one among all shards."""
         index, packs = self._packs[shard]
         return index, packs[number]
 
-    def applied(self, pack: Pack, place: PackAddress) -> Pack:
+    def applied(self, pack: "Pack", place: PackAddress) -> "Pack":
         if not self._uses:
             return pack
         uses = self._uses[place[0]]

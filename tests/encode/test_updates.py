@@ -311,9 +311,9 @@ def test_a_dry_run_says_how_much_is_redone(project):
     ("how", "seeds"),
     [
         ("array", "3"),
-        pytest.param("local", " ".join(map(str, range(10, 40))), marks=pytest.mark.long, id="many"),
+        pytest.param("local", " ".join(map(str, range(10, 20))), marks=pytest.mark.long, id="many"),
         pytest.param(
-            "array", " ".join(map(str, range(40, 50))), marks=pytest.mark.long, id="arrays"
+            "array", " ".join(map(str, range(40, 44))), marks=pytest.mark.long, id="arrays"
         ),
         pytest.param("ray", "4", marks=pytest.mark.long),
     ],

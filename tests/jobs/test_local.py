@@ -7,13 +7,15 @@ import pytest
 
 from mmprep.encode.settings import EncodeSettings
 from mmprep.errors import RunError
+from mmprep.format.manifest import EncodeManifest, read_manifest
 from mmprep.ingest.settings import IngestSettings
 from mmprep.jobs import local_engine, machine
 from mmprep.jobs.options import RunOptions
 from mmprep.jobs.run import run_stage
+from mmprep.verify.command import verify
 from tests.support.faulty import Faulty
 from tests.support.media import write_image
-from tests.support.pipeline import chat, contents, encode, ingest, read_tars, rejects, write_jsonl
+from tests.support.pipeline import chat, encode, ingest, read_tars, rejects, write_jsonl
 from tests.support.trapped import Trapped
 
 pytestmark = pytest.mark.slow
@@ -66,7 +68,9 @@ def test_encode_keeps_the_neighbours_of_images_whose_decoder_hangs_or_crashes(st
 
     encode(tmp_path / "samples", tmp_path / "out", model=model, retry_rejects=True)
     encode(tmp_path / "samples", tmp_path / "whole", model=model)
-    assert contents(tmp_path / "out") == contents(tmp_path / "whole")
+    ours, theirs = (read_manifest(str(tmp_path / n), EncodeManifest) for n in ("out", "whole"))
+    assert (ours.parts, ours.counts) == (theirs.parts, theirs.counts)
+    assert verify(str(tmp_path / "out"), print)
 
 
 def test_a_bug_in_a_worker_keeps_its_traceback_and_is_no_reject(tmp_path):

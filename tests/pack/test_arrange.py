@@ -73,7 +73,7 @@ def test_copies_of_a_sample_seldom_share_a_row(uses):
     samples = random.permutation(np.arange(1500).repeat(uses))
     lengths = random.lognormal(7, 1, 1500).astype(int).clip(1, 8192)[samples]
     plain = arrange([lengths], [8192])
-    apart = arrange_repeats([lengths], [8192], samples, random)
+    apart = arrange_repeats(lambda some: arrange([lengths[some]], [8192]), lengths, samples, random)
     assert_valid(apart, [lengths], [8192])
     assert apart.max() <= 1.005 * plain.max()
     distinct = [len(set(zip(rows, samples, strict=True))) for rows in (plain, apart)]

@@ -4,12 +4,13 @@
 run's bytes. HOW is `local`, `array` or `ray`. Each run is a fork of this process.
 """
 
+import multiprocessing
 import os
 import random
 import shutil
 import signal
 import sys
-from contextlib import ExitStack
+from contextlib import contextmanager, nullcontext
 from functools import cache
 from pathlib import Path
 
@@ -168,11 +169,28 @@ def stored(out):
     return sum(path.stat().st_size for path in out.glob("encoded/media/*.tar"))
 
 
+@contextmanager
+def ray_apart(folder):
+    """In a process of its own, since one that has spoken to Ray cannot fork."""
+
+    def serve(connection):
+        with cluster_on_loopback(folder):
+            connection.send(dict(os.environ))
+            connection.recv()
+
+    ours, theirs = multiprocessing.Pipe()
+    (process := multiprocessing.get_context("fork").Process(target=serve, args=[theirs])).start()
+    os.environ.update(ours.recv())
+    try:
+        yield
+    finally:
+        ours.send(None)
+        process.join()
+
+
 def main(folder, model, how, *seeds):
     os.fsync = lambda _: None  # It guards against losing the machine, not the process.
-    with ExitStack() as stack:
-        if how == "ray":
-            stack.enter_context(cluster_on_loopback(Path(folder)))
+    with ray_apart(Path(folder)) if how == "ray" else nullcontext():
         print(sum(history(Path(folder, seed), model, how, int(seed)) for seed in seeds))
 
 

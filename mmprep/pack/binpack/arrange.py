@@ -1,6 +1,6 @@
 """Which items share a row: the best of a few methods, and a bound on what any could do."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -22,30 +22,33 @@ def arrange(needs: Sequence[Ints], capacities: Sequence[int]) -> Ints:
     lengths, capacity = needs[0], capacities[0]
     row_of = best_fit(lengths, capacity)
     if len(lengths) >= _FEW and _has_slack(row_of, needs[:1], capacities[:1]):
-        row_of = min(row_of, _renumbered(cutting_stock(lengths, capacity)), key=np.max)
+        row_of = min(row_of, renumbered(cutting_stock(lengths, capacity)), key=np.max)
 
-    over = np.zeros(row_of.max() + 1, bool)
-    for need, most in zip(needs[1:], capacities[1:], strict=True):
-        over |= np.bincount(row_of, need) > most
+    over = overfull(row_of, needs[1:], capacities[1:])
     if over.any():
         # A budget that few rows pass should not cost the others their tight fit.
         again, table, limits = over[row_of], np.stack(needs), np.array(capacities)
         row_of[again] = len(over) + spread(table[:, again], limits)
-        row_of = _renumbered(row_of)
+        row_of = renumbered(row_of)
         if not over.all() and _has_slack(row_of, needs, capacities):
-            row_of = min(row_of, _renumbered(spread(table, limits)), key=np.max)
+            row_of = min(row_of, renumbered(spread(table, limits)), key=np.max)
     return row_of
 
 
 def arrange_repeats(
-    needs: Sequence[Ints], capacities: Sequence[int], samples: Ints, random: np.random.Generator
+    arranged: Callable[[Ints | slice], Ints],
+    lengths: Ints,
+    samples: Ints,
+    random: np.random.Generator,
 ) -> Ints:
-    """Like `arrange`, where items with one number in `samples` are copies of each other.
+    """Each item's row, where items with one number in `samples` are copies of each other.
+
+    `arranged` gives the rows of any of the items.
 
     Copies have one length, so they tend to share a row, and would be trained on in the same step.
     If many do, they are dealt into layers that are arranged singly, unless that costs much room.
     """
-    row_of = arrange(needs, capacities)
+    row_of = arranged(slice(None))
     pairs = np.sort(row_of.astype(np.int64) << 32 | samples)
     if np.count_nonzero(pairs[1:] == pairs[:-1]) <= _FEW_TWINS * len(samples):
         return row_of
@@ -57,13 +60,13 @@ def arrange_repeats(
     layered, rows = np.empty_like(row_of), 0
     for layer in range(layers + 1):
         if len(items := np.flatnonzero(layer_of == layer)):
-            row_in_layer = arrange([need[items] for need in needs], capacities)
+            row_in_layer = arranged(items)
             layered[items], rows = rows + row_in_layer, rows + int(row_in_layer.max()) + 1
             # The emptiest row of each layer goes into one further layer.
-            layer_of[items[row_in_layer == np.bincount(row_in_layer, needs[0][items]).argmin()]] = (
+            layer_of[items[row_in_layer == np.bincount(row_in_layer, lengths[items]).argmin()]] = (
                 layers
             )
-    layered = _renumbered(layered)
+    layered = renumbered(layered)
     return layered if layered.max() <= row_of.max() * _PRICE_OF_LAYERS else row_of
 
 
@@ -88,11 +91,19 @@ def fewest_rows(needs: Sequence[Ints], capacities: Sequence[int]) -> int:
     return max(bounds)
 
 
+def overfull(row_of: Ints, needs: Sequence[Ints], capacities: Sequence[int]) -> Ints:
+    """Whether each row passes a capacity."""
+    over = np.zeros(row_of.max() + 1, bool)
+    for need, most in zip(needs, capacities, strict=True):
+        over |= np.bincount(row_of, need) > most
+    return over
+
+
 def _has_slack(row_of: Ints, needs: Sequence[Ints], capacities: Sequence[int]) -> bool:
     return int(row_of.max()) + 1 > fewest_rows(needs, capacities) * _GOOD_ENOUGH
 
 
-def _renumbered(row_of: Ints) -> Ints:
+def renumbered(row_of: Ints) -> Ints:
     used = np.zeros(row_of.max() + 1, bool)
     used[row_of] = True
     return np.take(used.cumsum(dtype=np.int32) - 1, row_of)
