@@ -50,9 +50,13 @@ def check_model(folder: str, info: ModelInfo, model: nn.Module, packed: bool = T
         )
 
 
+def tokenizer_in(processor: Any) -> Any:
+    """It may be one itself. An image processor or a feature extractor has none."""
+    return processor if hasattr(processor, "get_vocab") else getattr(processor, "tokenizer", None)
+
+
 def check_tokenizer(folder: str, manifest: PackManifest, tokenizer: Any) -> None:
-    inner = tokenizer if hasattr(tokenizer, "get_vocab") else getattr(tokenizer, "tokenizer", None)
-    if inner is None:
+    if (inner := tokenizer_in(tokenizer)) is None:
         raise SettingsError(
             f"check takes a tokenizer or a processor, not {type(tokenizer).__name__}"
         )

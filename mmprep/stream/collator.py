@@ -1,9 +1,10 @@
 """Packs become a model's inputs."""
 
 import math
+import os
 from collections import defaultdict
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Mapping, Sequence
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -22,15 +23,19 @@ from mmprep.stream.batching import (
     require_short_row,
 )
 from mmprep.stream.dataset import PackedDataset
+from mmprep.stream.documents import BatchDocuments, require_plain, with_shifted_labels
 from mmprep.stream.generation import CAPTION_DROPOUT, GenerationBatches
 from mmprep.stream.media import EncoderBatch, encoder_batches
 from mmprep.stream.pack import Pack
 from mmprep.stream.parallel.splits import Split
+from mmprep.stream.reader import PackReader, StreamedSample
 from mmprep.stream.row import Row, document_targets
 from mmprep.stream.transform import MediaTransform, SeededTransform
 from mmprep.stream.trial import stays_apart
 
 _MEANS = ("token", "sample")
+
+Packs = Pack | StreamedSample | Sequence[Pack | StreamedSample]
 
 
 class Collator:
@@ -41,11 +46,14 @@ class Collator:
 
     A model that would not keep packed documents apart gets padded rows. Given the `model` itself,
     on `device`, the collator tries whether it does with its kernels, and packs if so.
+
+    For samples that webdataset, wids or Energon stream, `dataset` is the path of their manifest.
+    With `per_document`, a batch says its `documents`, for losses such as DPO's and KTO's.
     """
 
     def __init__(
         self,
-        dataset: PackedDataset,
+        dataset: PackedDataset | str | os.PathLike[str],
         *,
         trainer: str = "hf",
         device: str | torch.device = "cpu",
@@ -61,6 +69,7 @@ class Collator:
         caption_dropout: float | None = None,
         media_transform: MediaTransform | None = None,
         model: nn.Module | None = None,
+        per_document: bool = False,
     ) -> None:
         for name, value, valid in (("trainer", trainer, TRAINERS), ("mean", mean, _MEANS)):
             if value not in valid:
@@ -73,7 +82,9 @@ class Collator:
             raise SettingsError(f"tp_size={tp_size} must be at least 1")
         if tp_size > 1 and trainer == "padded":
             raise SettingsError('trainer="padded" gives rows of any length; remove tp_size')
-        self.model = dataset.manifest.model
+        shards = PackReader(dataset) if isinstance(dataset, str | os.PathLike) else dataset
+        self.folder, self.manifest = shards.folder, shards.manifest
+        self.model, self.per_document = self.manifest.model, per_document
         self.trainer, self.device, self.dtype = trainer, torch.device(device), dtype
         self.split = None if split is None else Split(split, sp_size, sp_rank, ulysses_size)
         self.per_sample, self.dummy_media = mean == "sample", dummy_media
@@ -82,33 +93,34 @@ class Collator:
         if media_transform is not None:
             self._transform = SeededTransform(media_transform, self.model)
         self._require_collapsible()
-        self._generation = self._for_generator(dataset, caption_dropout)
+        self._generation = self._for_generator(shards, caption_dropout)
         self._require_kernel()
         self._batching = (
             batching_of(self.model) if model is None else batching_with(self.model, model)
         )
         trial = None if model is None else partial(self._stays_apart, model)
-        self.packed = can_pack(
-            dataset.manifest, self._batching, trainer, bool(split), tp_size, trial
-        )
+        self.packed = can_pack(self.manifest, self._batching, trainer, bool(split), tp_size, trial)
         """Whether documents share a row."""
-        self._row_multiple = self._require_alignment(dataset, tp_size)
-        self._multiple = math.lcm(dataset.manifest.align, self._row_multiple)
+        self._row_multiple = self._require_alignment(tp_size)
+        self._multiple = math.lcm(self.manifest.align, self._row_multiple)
 
     def _for_generator(
-        self, dataset: PackedDataset, dropout: float | None
+        self, shards: PackedDataset | PackReader, dropout: float | None
     ) -> GenerationBatches | None:
         if not self.model.generation:
             if dropout is not None:
                 raise SettingsError("caption_dropout is for the shards of `encode --generate`")
             return None
-        if self.split or self.trainer != "hf" or not dataset.media:
+        media, subset = True, "train"
+        if not isinstance(shards, PackReader):
+            media, subset = shards.media, shards.subset
+        if self.split or self.trainer != "hf" or self.per_document or not media:
             raise SettingsError(
-                f"{dataset.folder} holds generation data, which is given whole, as named tensors; "
-                "remove split, trainer and media=False"
+                f"{self.folder} holds generation data, which is given whole, as named tensors; "
+                "remove split, trainer, per_document and media=False"
             )
         if dropout is None:
-            dropout = CAPTION_DROPOUT if dataset.subset == "train" else 0
+            dropout = CAPTION_DROPOUT if subset == "train" else 0
         if not 0 <= dropout <= 1:
             raise SettingsError(f"caption_dropout={dropout} must be from 0 to 1")
         return GenerationBatches(self.model.generation, self.device, self.dtype, dropout)
@@ -143,9 +155,9 @@ class Collator:
 
         return stays_apart(model, self.model, packed, self.device, self.dtype)
 
-    def _require_alignment(self, dataset: PackedDataset, tp_size: int) -> int:
+    def _require_alignment(self, tp_size: int) -> int:
         """Returns what the length of a row must be a multiple of."""
-        align, seq_len = dataset.manifest.align, dataset.manifest.seq_len
+        align, seq_len = self.manifest.align, self.manifest.seq_len
         document, row, user = 1, tp_size, [f"tp_size={tp_size}"] * (tp_size > 1)
         if self.split:
             document = self.split.document_multiple
@@ -156,21 +168,37 @@ class Collator:
             if seq_len % row:
                 fix += f" --seq-len {seq_len + -seq_len % row}"
             raise SettingsError(
-                f"{dataset.folder} has --align {align} and --seq-len {seq_len}, but "
+                f"{self.folder} has --align {align} and --seq-len {seq_len}, but "
                 f"{' with '.join(user)} needs multiples of {document} and {row}; "
                 f"pack again with {fix}, which decodes nothing"
             )
         return row
 
-    def count(self, packs: Pack | Sequence[Pack]) -> int:
+    def count(self, packs: Packs) -> int:
         """The unsplit row's targets, or its documents if `mean="sample"`, without collating it."""
-        return count(document_targets(_listed(packs)), self.per_sample)
+        return count(document_targets(self._listed(packs)), self.per_sample)
 
-    def __call__(self, packs: Pack | Sequence[Pack]) -> dict[str, Any]:
+    @cached_property
+    def _reader(self) -> PackReader:
+        return PackReader(self.folder)
+
+    def _listed(self, packs: Packs) -> list[Pack]:
+        listed = packs if isinstance(packs, Sequence) else [packs]
+        if not listed or not all(isinstance(pack, Pack | Mapping) for pack in listed):
+            raise SettingsError(
+                "give the collator a pack of a PackedDataset or a list of them, as from a "
+                "DataLoader with batch_size=None or collate_fn=list; or likewise streamed samples"
+            )
+        return [pack if isinstance(pack, Pack) else self._reader(pack) for pack in listed]
+
+    def __call__(self, packs: Packs) -> dict[str, Any]:
         """A list of B packs becomes one row of B·T tokens."""
-        packs = _listed(packs)
+        packs = self._listed(packs)
         if self._generation:
             return self._generation(packs)
+        if not self.per_document:
+            # Older manifests do not say that they hold pairs.
+            require_plain((d.role for p in packs for d in p.record.meta.documents), self.folder)
         row = Row.join(packs, self.model, self.device)
         encoders = encoder_batches(packs, self.model, self._transform)
         self._require_divisible(row)
@@ -197,6 +225,9 @@ class Collator:
             shown, self.model, self.per_sample, self.split, row, self._batching, self.dtype
         )
         batch = self._tokens(rank_row, packs)
+        if self.per_document:
+            batch = with_shifted_labels(batch, rank_row)
+            batch["documents"] = BatchDocuments.of(packs, rank_row, batch)
         routes, padded = {}, () if self.packed else shown.lengths
         if self.collapse:
             batch["placeholder_lengths"] = row.upload(np.array([n for _, _, n in spans if n]))
@@ -244,13 +275,3 @@ class Collator:
                 arrays[name] += values
         ids = arrays.pop("input_ids", [])
         return row.with_dummies(ids, self._multiple, **arrays) if ids else row, spans
-
-
-def _listed(packs: Pack | Sequence[Pack]) -> Sequence[Pack]:
-    listed = packs if isinstance(packs, Sequence) else [packs]
-    if not listed or not all(isinstance(pack, Pack) for pack in listed):
-        raise SettingsError(
-            "give the collator a pack of a PackedDataset or a list of them, as from a DataLoader "
-            "with batch_size=None or collate_fn=list"
-        )
-    return listed

@@ -1,7 +1,7 @@
 """One or more packs, joined into a row on the device."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Self
 
@@ -34,6 +34,8 @@ class Row:
     lengths: list[int]
     padded_lengths: list[int]
     targets: list[int]
+    weights: np.ndarray | None = None
+    """The loss weight of each target, in their order, unless all are 1."""
 
     @classmethod
     def join(cls, packs: Sequence[Pack], model: ModelInfo, device: torch.device) -> Self:
@@ -84,7 +86,7 @@ class Row:
         more = self.of([{"input_ids": placeholders, **arrays}], self.model, device, multiple)
         tokens = {name: torch.cat([v, more.tokens[name]], -1) for name, v in self.tokens.items()}
         lengths = self.lengths + more.lengths, self.padded_lengths + more.padded_lengths
-        return type(self)(self.model, tokens, *lengths, [*self.targets, 0])
+        return type(self)(self.model, tokens, *lengths, [*self.targets, 0], self.weights)
 
     def collapsed(self, spans: Sequence[tuple[int, int, int]]) -> Self:
         """With one token for each span. Positions count the tokens that are left."""
@@ -94,7 +96,7 @@ class Row:
         firsts = (padded.cumsum() - padded).repeat(padded)
         tokens["position_ids"] = self.upload(np.arange(len(firsts)) - firsts)
         lengths = (padded - self.padded_lengths + self.lengths).tolist()
-        return type(self)(self.model, tokens, lengths, padded_lengths, self.targets)
+        return replace(self, tokens=tokens, lengths=lengths, padded_lengths=padded_lengths)
 
     def starts(self) -> Indices:
         """Where each document starts, then where the row ends."""
@@ -107,13 +109,19 @@ class Row:
         """No document's first token is a target, so none is predicted from another document."""
         return self.tokens["labels"].roll(-1)
 
-    def loss_weights(self, per_sample: bool) -> Tensor:
-        """For `shift_labels`: 1 on each target, or else 1 in all for each document's targets."""
-        weights = (self.shift_labels() != IGNORE).float()
+    def target_weights(self, per_sample: bool) -> Tensor:
+        """[targets]: each one's weight, or with `per_sample` that over its document's targets."""
+        weights = np.ones(sum(self.targets)) if self.weights is None else self.weights
         if per_sample:
-            shares = (1 / np.maximum(self.targets, 1)).repeat(self.padded_lengths)
-            weights *= self.upload(shares, torch.float32)
-        return weights
+            weights = weights / np.repeat(self.targets, self.targets)
+        return self.upload(weights, torch.float32)
+
+    def loss_weights(self, per_sample: bool) -> Tensor:
+        """For `shift_labels`: the `target_weights`, and 0 elsewhere."""
+        predicts = self.shift_labels() != IGNORE
+        if self.weights is None and not per_sample:
+            return predicts.float()
+        return predicts.float().masked_scatter_(predicts, self.target_weights(per_sample))
 
 
 def collapse(
