@@ -1,4 +1,4 @@
-"""Draw a small data set: questions about shapes, and text-only sums.
+"""Draw a small data set: questions about shapes, text-only sums, and preference pairs.
 
 python examples/make_demo_data.py FOLDER
 """
@@ -45,6 +45,19 @@ def sum_record(number: int, draw: random.Random) -> dict[str, object]:
     }
 
 
+def pair_record(shape: dict, draw: random.Random) -> dict[str, object]:
+    """The colour of a shape, against another."""
+    right = shape["conversations"][-1]["value"]
+    wrong = draw.choice([colour for colour in COLOURS if colour not in right])
+    return {
+        "id": shape["id"],
+        "images": [shape["image"]],
+        "prompt": "<image>Which colour is the shape?",
+        "chosen": right,
+        "rejected": f"It is {wrong}.",
+    }
+
+
 def main(folder: Path) -> None:
     (folder / "images").mkdir(parents=True, exist_ok=True)
     draw = random.Random(0)
@@ -52,6 +65,9 @@ def main(folder: Path) -> None:
     (folder / "shapes.json").write_text(json.dumps(shapes, indent=1))
     sums = [json.dumps(sum_record(number, draw)) + "\n" for number in range(10)]
     (folder / "sums.jsonl").write_text("".join(sums))
+    drawn = [shape for shape in shapes if (folder / shape["image"]).exists()]
+    pairs = [json.dumps(pair_record(shape, draw)) + "\n" for shape in drawn]
+    (folder / "pairs.jsonl").write_text("".join(pairs))
 
 
 if __name__ == "__main__":

@@ -80,7 +80,7 @@ class EncodeKeywords(RunKeywords, total=False):
     language: str | None
     task: Literal["transcribe", "translate"] | None
     video_sound: bool
-    targets: Literal["answers", "last", "all", "original", "after-media"]
+    targets: Literal["answers", "last", "all", "original", "after-media", "with-newline"]
     page_images: int | None
     caption_as_answer: bool
     media_position: (

@@ -45,7 +45,8 @@ def find_targets(
 
     answers = [ranges for ranges in turns if is_answer(ranges.turn)]
     for ranges in answers[-1:] if which == "last" else answers:
-        start, end = ranges.content[0], ranges.end_marker[1]
+        start = ranges.content[0]
+        end = ranges.end if which == "with-newline" else ranges.end_marker[1]
         if which == "original" and ranges.turn.role == "assistant":
             start -= len(original.header)
             if original.through == "trailer":

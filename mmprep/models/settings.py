@@ -70,10 +70,11 @@ class ModelSettings(Budgets, frozen=True, kw_only=True):
         bool, Meta(description="For the Qwen Omnis: interleave each video with its own sound.")
     ] = False
     targets: Annotated[
-        Literal["answers", "last", "all", "original", "after-media"],
+        Literal["answers", "last", "all", "original", "after-media", "with-newline"],
         Meta(
-            description="Train on every answer, the last, all text, as the template's source, or "
-            "of a document only on the text that follows media."
+            description="Train on every answer, the last, all text, as the template's source, of "
+            "a document only on the text that follows media, or as TRL and ms-swift also on the "
+            "newline after each answer."
         ),
     ] = "answers"
     page_images: Annotated[

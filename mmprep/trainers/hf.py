@@ -16,6 +16,7 @@ from transformers import PreTrainedModel, Trainer
 from mmprep.errors import SettingsError
 from mmprep.format.meta import IGNORE
 from mmprep.models.isolation import batching_of, batching_with
+from mmprep.stream.check import tokenizer_in
 from mmprep.stream.collator import Collator
 from mmprep.stream.dataset import PackedDataset
 from mmprep.stream.pack import Pack
@@ -29,30 +30,19 @@ _ORDER = "packs.json"
 """In a checkpoint: all that decides which packs its steps have used."""
 
 
-class PackedTrainer(Trainer):  # type: ignore[misc]
-    """Takes `Trainer`'s arguments, with datasets that are `PackedDataset`s of `world_size=1`.
+class TrainsOnPacks(Trainer):  # type: ignore[misc]
+    """What a `Trainer`, or a subclass of it, needs to read, collate and resume on packs."""
 
-    The loss is the mean over all targets of a step, and in evaluation over those of the dataset.
-    `dummy_media` is the collator's; it is on by default when there are several processes. So is
-    `media_transform`, which evaluation goes without. `check_model` runs each dataset's `check`.
-    With `try_packing`, a model that would get padded rows is tried, as by `Collator(model=...)`.
-    """
+    _per_document = False
 
-    def __init__(
+    def _take_packs(
         self,
-        *args: Any,
         dummy_media: bool | None = None,
         media_transform: MediaTransform | None = None,
         check_model: bool = True,
         try_packing: bool = False,
-        **kwargs: Any,
     ) -> None:
-        # Our own, since several vision models tell Trainer that they take no target count, which
-        # mis-weights accumulated steps.
-        kwargs["compute_loss_func"] = kwargs.get("compute_loss_func") or self._token_mean
-        super().__init__(*args, **kwargs)
-        if kwargs.get("data_collator"):
-            raise SettingsError("PackedTrainer collates packs itself; remove data_collator")
+        """Call it once the trainer has its model and its datasets."""
         if self.args.n_gpu > 1:
             raise SettingsError(
                 "DataParallel cannot cut a packed row; use torchrun, or set CUDA_VISIBLE_DEVICES"
@@ -62,12 +52,16 @@ class PackedTrainer(Trainer):  # type: ignore[misc]
                 "Trainer's own sequence parallelism loses document boundaries and media; "
                 "use Collator(split=...) in a loop of your own"
             )
+        if getattr(getattr(self.model, "active_peft_config", None), "is_prompt_learning", False):
+            raise SettingsError(
+                "prompt and prefix tuning put their tokens before a whole row, and drop the "
+                "positions that keep its documents apart; use LoRA"
+            )
         self._dummy_media = self.args.world_size > 1 if dummy_media is None else dummy_media
         self._media_transform, self._check_model = media_transform, check_model
         self._try_packing = try_packing
-        self._collators: dict[tuple[str, bool], Collator] = {}
+        self._collators: dict[str, Collator] = {}
         self._evaluated: Tensor | None = None
-        self._shift = -1
         held = self.eval_dataset
         for dataset in (self.train_dataset, *(held.values() if isinstance(held, dict) else [held])):
             if dataset is not None:
@@ -93,13 +87,14 @@ class PackedTrainer(Trainer):  # type: ignore[misc]
         if not dataset.media:
             raise SettingsError("the model would train on bare placeholders; remove media=False")
         if self._check_model:
-            dataset.check(self.model, packed=False)
+            dataset.check(self.model, tokenizer_in(self.processing_class), packed=False)
 
     def _get_dataloader(self, dataset: Any, description: str, batch_size: int, **more: Any) -> Any:
         self._require_fit(dataset)
         training = bool(more.get("is_training"))
-        # Evaluation interrupts training, so each batch says which collator is its own.
-        key = dataset.folder, training
+        # Evaluation interrupts training, so each batch says which collator is its own. That is a
+        # string, since `pin_memory` makes a list of a tuple in torch 2.6 to 2.9.
+        key = f"{'training' if training else 'evaluation'} {dataset.folder}"
         info = dataset.manifest.model
         unfit = batching_with(info, self.model) != batching_of(info) and not self._try_packing
         self._collators[key] = Collator(
@@ -110,6 +105,7 @@ class PackedTrainer(Trainer):  # type: ignore[misc]
             dtype=self.model.dtype,
             dummy_media=self._dummy_media,
             media_transform=self._media_transform if training else None,
+            per_document=self._per_document,
         )
         self.data_collator = partial(_hold, key)
         drops = self.args.dataloader_drop_last and training
@@ -129,19 +125,13 @@ class PackedTrainer(Trainer):  # type: ignore[misc]
     def _prepare_inputs(self, inputs: dict[str, Any]) -> Any:
         if "packs" not in inputs:
             return inputs
-        batch = self._collators[inputs["collator"]](inputs["packs"])
-        self._shift = 0 if "decoder_input_ids" in batch else -1
-        return batch
+        return self._collators[inputs["collator"]](inputs["packs"])
 
-    def _token_mean(self, outputs: Any, labels: Tensor, num_items_in_batch: Tensor) -> Tensor:
-        # GIT puts the logits of its image first.
-        logits = outputs["logits"][:, -labels.shape[1] :].flatten(0, 1).float()
-        labels = labels.roll(self._shift, 1).flatten().to(logits.device)
-        smoothing = self.args.label_smoothing_factor
-        total = cross_entropy(logits, labels, reduction="sum", label_smoothing=smoothing)
+    def _add_to_evaluation(self, total: Tensor, count: Tensor | int) -> None:
+        """A step's summed loss, and the targets or pairs that it is over."""
         if self._evaluated is not None:
-            self._evaluated += torch.stack([total, (labels != IGNORE).sum()]).to(self._evaluated)
-        return total / num_items_in_batch.to(total.device).clamp(min=1)
+            self._evaluated[0] += total.to(self._evaluated)
+            self._evaluated[1] += count
 
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
         """Under the weights' own names.
@@ -196,6 +186,63 @@ class PackedTrainer(Trainer):  # type: ignore[misc]
         return output
 
 
+class PackedTrainer(TrainsOnPacks):
+    """Takes `Trainer`'s arguments, with datasets that are `PackedDataset`s of `world_size=1`.
+
+    The loss is the mean over all targets of a step, and in evaluation over those of the dataset.
+    `dummy_media` is the collator's; it is on by default when there are several processes. So is
+    `media_transform`, which evaluation goes without. `check_model` runs each dataset's `check`.
+    With `try_packing`, a model that would get padded rows is tried, as by `Collator(model=...)`.
+    """
+
+    def __init__(
+        self,
+        *args: Any,
+        dummy_media: bool | None = None,
+        media_transform: MediaTransform | None = None,
+        check_model: bool = True,
+        try_packing: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        # Our own, since several vision models tell Trainer that they take no target count, which
+        # mis-weights accumulated steps.
+        kwargs["compute_loss_func"] = kwargs.get("compute_loss_func") or self._token_mean
+        super().__init__(*args, **kwargs)
+        if kwargs.get("data_collator"):
+            raise SettingsError("PackedTrainer collates packs itself; remove data_collator")
+        self._shift = -1
+        self._weights: Tensor | None = None
+        self._take_packs(dummy_media, media_transform, check_model, try_packing)
+
+    def _prepare_inputs(self, inputs: dict[str, Any]) -> Any:
+        if "packs" not in inputs:
+            return inputs
+        batch = super()._prepare_inputs(inputs)
+        self._shift = 0 if "decoder_input_ids" in batch else -1
+        self._weights = batch.pop("loss_weights", None)
+        if self._weights is not None:
+            if self.compute_loss_func != self._token_mean:
+                raise SettingsError(
+                    "compute_loss_func would not get the shards' loss weights; remove it, or use "
+                    "Collator in a loop of your own"
+                )
+            batch["labels"] = batch.pop("shift_labels").roll(-self._shift, 1)
+            del batch["num_items_in_batch"]
+        return batch
+
+    def _token_mean(self, outputs: Any, labels: Tensor, num_items_in_batch: Tensor) -> Tensor:
+        # GIT puts the logits of its image first.
+        logits = outputs["logits"][:, -labels.shape[1] :].flatten(0, 1).float()
+        labels = labels.roll(self._shift, 1).flatten().to(logits.device)
+        smoothing = self.args.label_smoothing_factor
+        losses = cross_entropy(logits, labels, reduction="none", label_smoothing=smoothing)
+        if self._weights is not None:
+            losses = losses * self._weights.flatten().to(losses.device)
+        total = losses.sum()
+        self._add_to_evaluation(total, (labels != IGNORE).sum().to(self.args.device))
+        return total / num_items_in_batch.to(total.device).clamp(min=1)
+
+
 class _WholeSteps(Dataset[Pack]):
     """Fills the last step with packs that have no targets. Accelerate would train on repeats."""
 
@@ -213,7 +260,7 @@ class _WholeSteps(Dataset[Pack]):
         return pack if index < len(self._dataset) else pack.skipping()
 
 
-def _hold(collator: tuple[str, bool], packs: Sequence[Pack]) -> dict[str, Any]:
+def _hold(collator: str, packs: Sequence[Pack]) -> dict[str, Any]:
     """Trainer counts targets and tokens, and looks for labels, before `_prepare_inputs`."""
     names = "input_ids", "labels"
     shown = {name: torch.stack([pack.tokens(name) for pack in packs]).long() for name in names}

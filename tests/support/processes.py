@@ -9,7 +9,7 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 EXAMPLES = ROOT / "examples"
 _ENVIRONMENT = {
-    "PYTHONPATH": str(ROOT),
+    "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])),
     "CUDA_VISIBLE_DEVICES": "",
     "OMP_NUM_THREADS": "1",
     # Otherwise a third of the time goes into faulting in the memory of logits again and again.

@@ -6,6 +6,7 @@ import re
 import runpy
 import sys
 from copy import deepcopy
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -100,6 +101,24 @@ def test_evaluation_reads_all_of_the_dataset_that_it_is_given(trainer_of, uneven
     trainer.get_eval_dataloader()
     batches = trainer.get_eval_dataloader(dataset := PackedDataset(uneven))
     assert sum((batch["labels"] != -100).sum() for batch in batches) == dataset.manifest.targets
+
+
+def test_a_batch_survives_the_pin_memory_of_older_torch(trainer_of):
+    """Before 2.10, it made a list of each tuple."""
+    trainer = trainer_of()
+    batch = next(iter(trainer.get_train_dataloader()))
+    pinned = {name: list(v) if isinstance(v, tuple) else v for name, v in batch.items()}
+    assert "position_ids" in trainer._prepare_inputs(pinned)
+
+
+def test_another_tokenizer_of_the_same_size_is_refused(shards, standin, tmp_path):
+    own, args = standin("qwen2_5_vl"), TrainingArguments(str(tmp_path), use_cpu=True)
+    ids = own.tokenizer.get_vocab()
+    swapped = SimpleNamespace(get_vocab=lambda: ids | {"a": ids["b"], "b": ids["a"]})
+    given = {"model": deepcopy(own.model), "args": args, "train_dataset": PackedDataset(shards)}
+    PackedTrainer(**given, processing_class=own.processor.image_processor)
+    with pytest.raises(SettingsError, match="this tokenizer"):
+        PackedTrainer(**given, processing_class=swapped)
 
 
 def test_without_accelerate_the_extra_is_named(monkeypatch):

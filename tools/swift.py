@@ -1,0 +1,33 @@
+"""Runs the tests of the ms-swift plugin at ms-swift's own pins: `python -m tools.swift`.
+
+They get an environment of their own, out/swift. It sees this one's packages, so that only those
+are installed which ms-swift lacks or needs in another version.
+"""
+
+import os
+import subprocess
+import sys
+import sysconfig
+import venv
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+ENVIRONMENT = ROOT / "out" / "swift"
+
+
+def main(*options: str) -> int:
+    venv.create(ENVIRONMENT, with_pip=True)
+    packages = sysconfig.get_path("purelib", "venv", {"base": str(ENVIRONMENT)})
+    Path(packages, "project.pth").write_text(sysconfig.get_path("purelib") + "\n")
+    python = [str(ENVIRONMENT / "bin" / "python"), "-m"]
+    variables = os.environ | {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"}
+    requirements = str(Path(__file__).with_name("swift-requirements.txt"))
+    install = ["pip", "install", "--quiet", "--requirement", requirements]
+    subprocess.run([*python, *install], check=True, env=variables)
+    variables["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"  # They may be those of a hidden version.
+    tests = [*python, "pytest", "tests/trainers/test_swift.py", *options]
+    return subprocess.run(tests, check=False, cwd=ROOT, env=variables).returncode
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))
