@@ -80,7 +80,8 @@ class EncodeKeywords(RunKeywords, total=False):
     language: str | None
     task: Literal["transcribe", "translate"] | None
     video_sound: bool
-    targets: Literal["answers", "last", "all", "original", "after-media", "with-newline"]
+    targets: Literal["answers", "last", "all", "original", "after-media", "with-newline", "none"]
+    split_answers: bool
     page_images: int | None
     caption_as_answer: bool
     media_position: (
@@ -130,6 +131,8 @@ class PackKeywords(RunKeywords, total=False):
     validation_by: str | None
     overlap: Literal["drop", "keep"]
     exclude_ids: Path | Sequence[Path]
+    loss_weight: str | Sequence[str]
+    mix_roles: bool
     media: Literal["copy", "link"]
     shard_mb: float
     seed: int

@@ -6,10 +6,11 @@ No part refers back to its sample, so these records are kept from the garbage co
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar, Literal, Self, TypeVar
 
-from msgspec import Struct, structs
+from msgspec import Struct, structs, to_builtins
 
 Role = Literal["system", "user", "assistant", "tool", "document"]
 """A `document` is text and media outside any chat: a caption, or an interleaved page."""
+MAX_LOSS_WEIGHT = 10_000
 Purpose = Literal["speech", "source", "mask", "reference"]
 
 
@@ -121,6 +122,8 @@ class Turn(Struct, omit_defaults=True, gc=False):
     reasoning_content: str | None = None
     desirable: bool | None = None
     """KTO's verdict on an answer. An undesirable one never has `train`."""
+    weight: float | None = None
+    """Multiplies the loss of an answer. It is above 0, and None for 1, which is so not written."""
 
 
 class Origin(Struct, gc=False):
@@ -139,6 +142,8 @@ class Sample(Origin):
     chosen: list[Turn] | None = None
     rejected: list[Turn] | None = None
     """In a preference pair, the two endings of `messages`."""
+    loss_weight: float = 1.0
+    """Multiplies the loss of all its targets. It is above 0."""
 
     def media(self) -> Iterator[AnyMedia]:
         for turns in (self.messages, self.chosen or (), self.rejected or ()):
@@ -146,6 +151,13 @@ class Sample(Origin):
                 for part in turn.content:
                     if isinstance(part, Media):
                         yield part
+
+    def is_weighted(self) -> bool:
+        for turns in (self.messages, self.chosen or (), self.rejected or ()):
+            for turn in turns:
+                if turn.weight:
+                    return True
+        return self.loss_weight != 1
 
     def files(self) -> Iterator[AnyMedia]:
         """Like `media`, but with each list of frames or channels replaced by its files."""
@@ -183,6 +195,20 @@ class Sample(Origin):
         if start := self.continued_text():
             return {role: [_after(start, turn)] for role, (turn,) in endings.items()}
         return {role: self.messages + ending for role, ending in endings.items()}
+
+    def as_prompt(self) -> Self:
+        """Without the answer that ends it. That is kept as an extra, unless it is undesirable."""
+        turns, extra = [*self.messages, *(self.chosen or ())], self.extra
+        asked = max((n for n, turn in enumerate(turns, 1) if turn.role != "assistant"), default=0)
+        if (answer := turns[asked:]) and answer[-1].desirable is not False:
+            match answer:
+                case [Turn(content=[Text(text)], tool_calls=None)]:
+                    extra = {"reference_answer": text} | extra
+                case _:
+                    extra = {"reference_answer": to_builtins(answer)} | extra
+        return structs.replace(
+            self, messages=turns[:asked], extra=extra, chosen=None, rejected=None
+        )
 
 
 def files_of(media: M) -> Sequence[M | Image | Audio]:

@@ -37,6 +37,7 @@ ONLY_PARSED = {
     r"^python examples/": "tests of their own run the examples",
     r"s3://|hf://|--engine ray": "tests of their own run these against local servers",
     r"--token-budget 2_000_000_000": "it needs a large corpus",
+    r"mmprep\.trainers\.|^swift ": "tests of their own run the adapters",
     r"sp_group": "it needs several processes",
     r"--install-completion": "it writes into the home folder",
 }
@@ -118,6 +119,7 @@ class Names(dict):
         dataset = cache(lambda: mmprep.PackedDataset("shards"))
         self.makers = {
             "model": lambda: copy.deepcopy(standin.model),
+            "reference": lambda: standin.model,
             "args": lambda: transformers.TrainingArguments(
                 "run", per_device_train_batch_size=1, max_steps=1, use_cpu=True
             ),

@@ -48,7 +48,8 @@ def test_whatever_the_package_imports_is_a_dependency_or_an_extra():
                 names = [node.module] if hasattr(node, "module") else [a.name for a in node.names]
                 imported.update(name.partition(".")[0] for name in names)
     others = imported - sys.stdlib_module_names - {"mmprep"}
-    assert {{"PIL": "pillow", "yaml": "pyyaml"}.get(name, name) for name in others} <= listed
+    distributions = {"PIL": "pillow", "yaml": "pyyaml", "swift": "ms_swift"}
+    assert {distributions.get(name, name) for name in others} <= listed
 
 
 @pytest.mark.slow

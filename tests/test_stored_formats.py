@@ -8,7 +8,7 @@ import torch
 import transformers
 from PIL import Image
 
-from mmprep import Collator, PackedDataset
+from mmprep import Collator, PackedDataset, prompt_batches
 from mmprep.verify.command import verify
 from tests.support.pipeline import ROOT, encode, pack, rejects
 from tests.support.samples import content, outline, printed
@@ -22,8 +22,8 @@ CLIP_STD = torch.tensor([0.26862954, 0.26130258, 0.27577711])
 
 def assert_trains_on_the_records(shards, copies, pair=("4", "5")):
     dataset = PackedDataset(shards)
-    batch = Collator(dataset)(list(dataset))
-    targets = batch["labels"][batch["labels"] >= 0]
+    batch = Collator(dataset, per_document=True)(list(dataset))  # One record is a pair.
+    targets = batch["shift_labels"][batch["shift_labels"] >= 0]
     text = transformers.AutoTokenizer.from_pretrained(MODEL).decode(targets)
     assert sorted(text.split("<|im_end|>")) == sorted(["", *["Red.", "The blue.", *pair] * copies])
 
@@ -53,7 +53,7 @@ def test_an_older_folder_is_updated_in_its_place(tmp_path):
     folder = shutil.copytree(STORED / "encoded", tmp_path / "encoded")
     settings = {"model": MODEL, "preset": "nemo-qwen2-vl", "max_pixels": 3136}
     encode(STORED / "samples", folder, overwrite=True, **settings)
-    pack(folder, tmp_path / "shards", seq_len=128)
+    pack(folder, tmp_path / "shards", seq_len=128, mix_roles=True)
     assert_trains_on_the_records(tmp_path / "shards", 1)
 
 
@@ -73,5 +73,30 @@ def test_each_output_feeds_the_next_stage(tmp_path):
         [tmp_path / "encoded", STORED / "encoded", STORED / "compact"],
         tmp_path / "shards",
         seq_len=128,
+        mix_roles=True,
     )
     assert_trains_on_the_records(tmp_path / "shards", 3)
+
+
+def test_stored_roles_and_loss_weights_keep_their_meaning(tmp_path):
+    """The shards have the encoded folder with a loss weight of 2, and its records as prompts."""
+    stored = STORED.with_name("post-training")
+    good, _, talk = printed(stored / "samples")
+    assert (good["loss_weight"], talk["messages"][1]["weight"]) == (0.5, 3)
+    pack(f"own={stored / 'encoded'}", tmp_path, seq_len=256, mix_roles=True, loss_weight="own=2")
+    for dataset in map(PackedDataset, (tmp_path, stored / "shards")):
+        batch = Collator(dataset, per_document=True)(list(dataset))
+        documents = batch["documents"]
+        sums = zip(documents.ids, documents.sum(batch["loss_weights"]).tolist(), strict=True)
+        # Each answer is a digit and an end marker.
+        assert sorted(s for s in sums if s[1]) == [
+            ("bad", 4),
+            ("good", 2),
+            ("talk", 4),
+            ("talk", 12),
+        ]
+        assert documents.ids[documents.undesirable.item()] == "bad"
+    (prompts,) = prompt_batches(dataset)
+    asked = zip(prompts.sources, prompts.ids, prompts.ground_truths, strict=True)
+    found = {name: truth for source, name, truth in asked if source == "prompts"}
+    assert found == {"good": "4", "bad": None, "talk": "3"}

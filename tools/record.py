@@ -75,10 +75,22 @@ def batches(dataset: PackedDataset) -> Iterator[str]:
     yield from unless_refused("prompts", lambda: map(described, prompt_batches(dataset, 3)))
 
 
+def pairs(settings: dict) -> Iterator[str]:
+    api.encode(OUT / "pairs", OUT / "encoded-pairs", **settings)
+    api.pack(OUT / "encoded-pairs", OUT / "packed-pairs", seq_len=8192, quiet=True, workers=1)
+    shutil.rmtree(OUT / "encoded-pairs")
+    yield from command("inspect", OUT / "packed-pairs", "--pack", 0)
+
+
 def run(settings: dict) -> Iterator[str]:
     shutil.rmtree(OUT, ignore_errors=True)
     generates, quiet = "generate" in settings, {"quiet": True, "max_rejects": 1, "workers": 1}
-    api.ingest(f"data/{'captions' if generates else 'chats'}.jsonl", OUT / "samples", **quiet)
+    if generates:
+        api.ingest("data/captions.jsonl", OUT / "samples", **quiet)
+    else:  # Pairs are not packed beside plain samples.
+        api.ingest("data/chats.jsonl", OUT / "samples", where=["chosen == null"], **quiet)
+        api.ingest("data/chats.jsonl", OUT / "pairs", where=["chosen != null"], **quiet)
+        yield from unless_refused("pairs", lambda: pairs(settings | quiet))
     api.encode(OUT / "samples", OUT / "encoded", **settings, **quiet)
     api.pack({OUT / "encoded": 1.5}, OUT / "shards", seq_len=4096, align=4, shard_mb=2, **quiet)
     cutting = {} if generates else {"overlong": "proportional", "validation": 0.2}

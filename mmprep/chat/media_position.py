@@ -118,4 +118,4 @@ def as_exchange(document: Turn) -> list[Turn]:
     if len(kinds) != 2:
         return [document]
     texts: list[Part] = [part for part in document.content if isinstance(part, Text)]
-    return [Turn("user", media), Turn("assistant", texts, document.train)]
+    return [Turn("user", media), Turn("assistant", texts, document.train, weight=document.weight)]

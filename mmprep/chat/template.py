@@ -68,21 +68,23 @@ def marked_call(call: dict[str, Any], turn: int, marks: TextMarkers) -> dict[str
     return {**call, "function": {**function, "name": marks.put(name, turn, "call")}}
 
 
+DROPPED_REASONING = "earlier reasoning that the chat template drops; see --split-answers"
+
+
 def accounts_for(
-    pieces: Sequence[_MarkedText], rendered: Sequence[int], turns: Sequence[Turn], notes: set[str]
+    pieces: Sequence[_MarkedText], rendered: Sequence[int], last: int | None, notes: set[str]
 ) -> bool:
-    """Whether each piece was rendered. Only the reasoning of earlier answers may be missing."""
+    """Whether each piece was rendered. Only reasoning before the `last` answer may be missing."""
     if list(rendered) == list(range(len(pieces))):
         return True
     counts, dropped = Counter(rendered), False
-    last = max((i for i, turn in enumerate(turns) if turn.role == "assistant"), default=None)
     for number, piece in enumerate(pieces):
         if not counts[number] and piece.purpose == "reasoning" and piece.turn != last:
             dropped = True
         elif not counts[number] or (counts[number] > 1 and piece.purpose != "call"):
             return False
     if dropped:
-        notes.add("earlier reasoning that the chat template drops; see --targets last")
+        notes.add(DROPPED_REASONING)
     return True
 
 
@@ -103,34 +105,38 @@ class ChatTemplate:
     strings: bool = False
     """With parts, whether a turn that has only text is given as a string all the same."""
 
-    def render(self, turns: Sequence[Turn], tools: Tools, notes: set[str]) -> list[Segment]:
+    def render(
+        self, turns: Sequence[Turn], tools: Tools, notes: set[str], prompt: bool = False
+    ) -> list[Segment]:
+        """With `prompt`, followed by what asks the model to answer."""
         if self.for_tools and (tools or any(t.tool_calls or t.role == "tool" for t in turns)):
-            return self.for_tools.render(turns, tools, notes)
+            return self.for_tools.render(turns, tools, notes, prompt)
         # First, since a template without a place for them may fail on an answer that has no text.
         for name in ("tool_calls", "reasoning_content"):
             if name not in self.source and any(getattr(turn, name) for turn in turns):
                 raise no_place_for(name)
-        plain = self.plain(turns, tools)
+        plain = self.plain(turns, tools, prompt)
         if self.content == "parts" and not self.strings and _prints_parts(plain, turns):
-            return replace(self, strings=True).render(turns, tools, notes)
+            return replace(self, strings=True).render(turns, tools, notes, prompt)
         if tools or any(
             t.tool_calls or t.reasoning_content or t.name or t.tool_call_id for t in turns
         ):
-            self._check_fields(turns, tools, plain, notes)
+            self._check_fields(turns, tools, self.plain(turns, tools) if prompt else plain, notes)
+        answers = [n for n, turn in enumerate(turns) if turn.role == "assistant" and not prompt]
+        last = answers[-1] if answers else None
         for style in ("whole", "trimmed", "sparing"):
             marks = TextMarkers(style)
-            texts = MARKED.split(self._run(turns, tools, marks))
+            texts = MARKED.split(self._run(turns, tools, marks, prompt))
             numbers = [int(number) for number in texts[1::3]]
             del texts[1::3]
-            if "".join(texts) == plain and accounts_for(marks.pieces, numbers, turns, notes):
+            if "".join(texts) == plain and accounts_for(marks.pieces, numbers, last, notes):
                 segments, seen = [Segment(text) for text in texts], set()
                 for segment, number in zip(segments[1::2], numbers, strict=True):
                     if number not in seen:  # A tool's answer may repeat the name of the call.
                         segment.turn, _, segment.media = marks.pieces[number]
                         seen.add(number)
                 return self._place_media(segments, turns) if self.content == "parts" else segments
-        last = next((turn for turn in reversed(turns) if turn.role == "assistant"), None)
-        if last and (last.reasoning_content or "").strip() not in plain:
+        if last is not None and (turns[last].reasoning_content or "").strip() not in plain:
             raise no_place_for("the reasoning of this answer")
         raise BadSample(
             "template",

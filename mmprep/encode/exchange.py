@@ -7,9 +7,10 @@ import numpy as np
 from mmprep.chat.tokenizer import Affixes
 from mmprep.encode.media import SampleMedia, slots_in
 from mmprep.encode.tokens import note_typed
-from mmprep.errors import BadSample
+from mmprep.errors import BadSample, SettingsError
 from mmprep.format.encoded import EncodedDocument, with_members
 from mmprep.format.meta import IGNORE, TurnSpans
+from mmprep.format.roles import PROMPT
 from mmprep.models.model import Model
 from mmprep.sample import Box, Points, Sample, Text, Turn
 
@@ -24,6 +25,11 @@ def encode_exchange(
 ) -> EncodedDocument:
     exchange = model.exchange
     assert exchange
+    if role == PROMPT:
+        raise SettingsError(
+            f"{model.info.name} holds no chat, so it has no prompts of their own; remove --targets "
+            "none, and prompt_batches gives its inputs"
+        )
     question, answer = _texts(turns, sample, model)
     ((number, context),) = media.contexts(turns).items()
     asked = exchange.ask(media.part(number), media.media[number], question, sample.extra, context)
@@ -63,6 +69,7 @@ def encode_exchange(
             (prompt, len(ids) - prompt),
             (content, stop - content),
             (stop, len(exchange.end)),
+            turns[-1].weight,
         ),
     ]
     return EncodedDocument.of(sample, role, parts, arrays, items, tensors)

@@ -4,13 +4,23 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from mmprep.chat.segments import text_of, with_ours_apart
 from mmprep.chat.spans import turn_ranges
 from mmprep.chat.targets import find_targets
-from mmprep.encode.conversation import adjusted, prepared, require_encodable
+from mmprep.chat.template import DROPPED_REASONING
+from mmprep.encode.conversation import (
+    Conversation,
+    adjusted,
+    asking,
+    conversations_of,
+    prepared,
+    require_encodable,
+    unended,
+)
 from mmprep.encode.exchange import encode_exchange
 from mmprep.encode.grounding import note_doubts, with_boxes_as_text
 from mmprep.encode.media import SampleMedia, slots_in
@@ -27,11 +37,12 @@ from mmprep.encode.tokens import (
 )
 from mmprep.errors import BadSample
 from mmprep.format.encoded import EncodedDocument, with_members
-from mmprep.format.meta import Mark
+from mmprep.format.meta import IGNORE, Mark
 from mmprep.format.model import MROPE_POSITIONS
+from mmprep.format.roles import PROMPT
 from mmprep.media.cache import MediaCache
 from mmprep.models.model import Model
-from mmprep.sample import Media, Sample, Turn
+from mmprep.sample import Media, Sample
 
 
 def encode_sample(
@@ -42,14 +53,16 @@ def encode_sample(
     compact: bool = False,
     cache: MediaCache | None = None,
 ) -> list[EncodedDocument]:
-    """One document, or both of a preference pair. Adds to `notes` what the summary should count."""
+    """Mostly one document. Adds to `notes` what the summary should count."""
     sample = adjusted(sample, model.settings, notes)
     media = SampleMedia(sample, model, seed, notes, compact, cache)
     documents = [
-        _encode_document(sample, role, turns, model, media, notes)
-        for role, turns in media.numbered(sample).documents().items()
+        _encode_document(sample, conversation, model, media, notes)
+        for conversation in conversations_of(media.numbered(sample), model.settings)
     ]
-    items = [document.meta.media for document in documents]
+    if documents[0].meta.documents[0].answer is not None and model.settings.split_answers:
+        notes.discard(DROPPED_REASONING)  # That of each answer is trained in its own document.
+    items = [document.meta.media for document in documents[-2 if sample.chosen else -1 :]]
     if media.media and model.info.has_conflicts and (conflict := model.info.conflict(items)):
         raise BadSample(
             "unsupported_media",
@@ -70,8 +83,9 @@ def encode_media(
     """Puts some of its items into the store, as far as they can be encoded by themselves."""
     sample = adjusted(sample, model.settings, set())
     media = SampleMedia(sample, model, seed, set(), compact, cache)
-    for turns in () if model.exchange else media.numbered(sample).documents().values():
-        contexts = media.contexts(turns)
+    conversations = conversations_of(media.numbered(sample), model.settings)
+    for conversation in () if model.exchange else conversations:
+        contexts = media.contexts(conversation.turns)
         for number, context in () if model.together and len(contexts) > 1 else contexts.items():
             if wanted(media.media[number]):
                 with suppress(BadSample):  # Each sample that shows it is rejected in its turn.
@@ -80,15 +94,13 @@ def encode_media(
 
 def _encode_document(
     sample: Sample,
-    role: str | None,
-    turns: list[Turn],
+    conversation: Conversation,
     model: Model,
     media: SampleMedia,
     notes: set[str],
 ) -> EncodedDocument:
     # Of a pair, only the endings are targets. They follow some turns, or else a part of the text.
-    continued = len(sample.continued_text()) if role else 0
-    shared = len(sample.messages) if role and not continued else 0
+    (role, turns, shared, answer), continued = conversation, len(sample.continued_text())
     given = turns = [replace(turn, train=False) for turn in turns[:shared]] + turns[shared:]
     tools = sample.tools or model.tools
     require_encodable(turns, tools, model, notes)
@@ -103,7 +115,11 @@ def _encode_document(
     renderer, turns = prepared(turns, model)
     notes.update(renderer.notes)
     tools = tools if renderer is model.chat else sample.tools
-    segments = renderer.template.render(turns, tools, notes)
+    if role == PROMPT:
+        renderer = unended(renderer)
+        segments = asking(renderer, turns, tools, notes)
+    else:
+        segments = renderer.template.render(turns, tools, notes)
     if marks:
         segments = with_ours_apart(segments)
 
@@ -122,7 +138,7 @@ def _encode_document(
     target = find_targets(tokens, ranges, rule, renderer.original, renderer.anywhere)
     if rule == "after-media" and turns[0].role == "document":
         target &= after_media(page, segments, tokens)
-    if shared:
+    if shared and ending:
         context = [r.end for r in ranges if not any(r.turn is turn for turn in turns[-ending:])]
         target[: tokens.covering(*[max(context, default=0)] * 2)[0]] = False
     elif continued:
@@ -130,7 +146,9 @@ def _encode_document(
 
     arrays: dict[str, NDArray[Any]] = {
         "input_ids": tokens.ids,
-        "labels": labels(tokens, target, blocks),
+        "labels": np.full(len(tokens), IGNORE)
+        if role == PROMPT
+        else labels(tokens, target, blocks),
     }
     require_embedded(tokens.ids, model)
     extents = [tokens.span(*block) for block in blocks]
@@ -149,4 +167,4 @@ def _encode_document(
         for item, (start, length) in zip(encoded, extents, strict=True):
             for token, value in item.token_values.get(array.name, {}).items():
                 values[start : start + length][tokens.ids[start : start + length] == token] = value
-    return EncodedDocument.of(sample, role, spans, arrays, items, tensors)
+    return EncodedDocument.of(sample, role, spans, arrays, items, tensors, answer)

@@ -139,6 +139,7 @@ def turn_spans(tokens: Tokens, turns: Sequence[TurnRanges]) -> list[TurnSpans]:
             span=(start, end - start),
             content=tokens.span(*ranges.content),
             end_marker=tokens.span(*ranges.end_marker),
+            weight=ranges.turn.weight,
         )
         for ranges, start, end in zip(turns, [0, *ends[:-1]], ends, strict=True)
     ]

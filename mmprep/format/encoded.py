@@ -24,6 +24,7 @@ from mmprep.format.records import (
     write_head,
     write_members,
 )
+from mmprep.format.roles import PAIR
 from mmprep.format.tables import dump_table, read_table
 from mmprep.sample import Origin, Sample
 
@@ -101,12 +102,13 @@ class EncodedDocument:
         arrays: Mapping[str, NDArray[Any]],
         media: list[MediaItem],
         tensors: list[ArrayMember],
+        answer: int | None = None,
     ) -> Self:
         tokens = token_members(arrays)
-        group = _group(sample) if role else None
-        document = Document(
-            sample.id, sample.source, sample.record, group, role, sample.extra, turns
-        )
+        origin = sample.id, sample.source, sample.record
+        group = _group(sample) if role in PAIR else None
+        document = Document(*origin, group, role, sample.extra, turns, answer=answer)
+        document.scale_loss(sample.loss_weight)
         members = {name: array.member for name, array in tokens.items()}
         meta = Meta([document], media, members)
         targets = int(np.count_nonzero(arrays["labels"] != IGNORE))

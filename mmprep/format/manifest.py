@@ -12,6 +12,7 @@ from msgspec import UNSET, Struct, UnsetType, field
 from mmprep import storage
 from mmprep.errors import RunError, SettingsError
 from mmprep.format.model import BATCHING, LAYOUT, TOKEN_ARRAYS, ModelInfo
+from mmprep.format.roles import PAIR, PLAIN
 
 FORMAT = 1
 MANIFEST = "manifest.json"
@@ -22,7 +23,11 @@ PAGES, CHANNELS = "image-pages", "audio-channels"
 """Samples choose a page or a channel, or list channels. An older release would show others."""
 MEDIA_STORE, LINKED_MEDIA = "media-store", "linked-media"
 """The records of encoded parts, or of shards, do not hold their media."""
-FEATURES = frozenset([TOKEN_ARRAYS, BATCHING, PAGES, CHANNELS, MEDIA_STORE, LINKED_MEDIA])
+ROLES, LOSS_WEIGHTS = "roles", "loss-weights"
+"""Not every sample is one plain document; not every target counts the same."""
+FEATURES = frozenset(
+    [TOKEN_ARRAYS, BATCHING, PAGES, CHANNELS, MEDIA_STORE, LINKED_MEDIA, ROLES, LOSS_WEIGHTS]
+)
 """The entries of a manifest's `requires` list that this release can honour, besides layouts."""
 
 
@@ -106,9 +111,19 @@ class EncodeManifest(Manifest, kw_only=True, tag="encode"):
     """A digest of each id's token. Generation data and older folders have none."""
     encoder: str | None = None
     """A digest of the settings, the model and the code. While it stays, documents can be reused."""
+    roles: dict[str, int] | UnsetType = UNSET
+    """Its documents by role, unless each sample is one plain document."""
+
+    def document_roles(self) -> list[str]:
+        """Older folders do not list them, but have a second document for each pair."""
+        if self.roles is not UNSET:
+            return list(self.roles)
+        pairs = 0 if self.model.generation else self._listed() - self.counts.kept
+        return [PLAIN] * (pairs < self.counts.kept) + [*PAIR] * (pairs > 0)
 
     def contradiction(self) -> str | None:
-        if not self.counts.kept <= self._listed() <= 2 * self.counts.kept:  # A pair is two.
+        most = 2 * self.counts.kept if self.roles is UNSET else sum(self.roles.values())
+        if not self.counts.kept <= self._listed() <= most:
             return f"its parts count {self._listed():,} documents for {self.counts.kept:,} samples"
         return super().contradiction()
 
@@ -129,6 +144,8 @@ class Source(Struct):
     """Its samples that were left out by id. Like the next, they count as `unselected`."""
     overlapping: int = 0
     """Those that were left out for sharing media, a record or a value with a held-out set."""
+    roles: list[str] | UnsetType = UNSET
+    """Those of its encoded folder's documents, unless all are plain. Older folders have none."""
 
     def __post_init__(self) -> None:
         self.name = self.name or self.path  # Older folders have no names.
@@ -192,6 +209,11 @@ class PackManifest(Manifest, kw_only=True, tag="pack"):
     validation: HeldOut | None = None
     links: list[Link] | UnsetType = UNSET
     """With `--media link`, for each of `sources`."""
+
+    def roles_in(self, held_out: bool) -> set[str]:
+        """Of the training shards, or of the validation shards."""
+        sources = (self.validation if held_out and self.validation else self).sources
+        return {role for source in sources if source.samples for role in source.roles or [PLAIN]}
 
     def validation_shards(self) -> list[File]:
         """They are kept out of `parts`, so that no reader trains on them by mistake."""

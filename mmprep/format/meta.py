@@ -27,16 +27,18 @@ class Member(Struct):
     crc32: int
 
 
-class TurnSpans(Struct):
+class TurnSpans(Struct, omit_defaults=True):
     role: str
     span: Span
     """The whole turn with its header. Turns follow each other without gaps."""
     content: Span
     """Its text and media. For an assistant's turn, the answer."""
     end_marker: Span
+    weight: float | None = None
+    """Multiplies the loss of the targets in its span. None stands for 1."""
 
 
-class Document(Struct):
+class Document(Struct, omit_defaults=True):
     id: str
     source: str
     record: int
@@ -44,6 +46,18 @@ class Document(Struct):
     role: str | None
     extra: dict[str, Any]
     turns: list[TurnSpans]
+    loss_weight: float | None = None
+    """Likewise for all its targets: its sample's weight, and in a pack times its dataset's."""
+    answer: int | None = None
+    """If it is its sample's conversation only up to one answer: which one, from 0."""
+
+    @property
+    def is_weighted(self) -> bool:
+        return bool(self.loss_weight) or any(turn.weight for turn in self.turns)
+
+    def scale_loss(self, factor: float) -> None:
+        weight = (self.loss_weight or 1) * factor
+        self.loss_weight = None if weight == 1 else float(weight)
 
 
 class Mark(Struct, omit_defaults=True):

@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from mmprep import storage
 from mmprep.errors import RunError
-from mmprep.format.manifest import CHANNELS, PAGES, REMAKE
+from mmprep.format.manifest import CHANNELS, LOSS_WEIGHTS, PAGES, REMAKE
 from mmprep.format.tables import ROW_GROUP, dump_table, open_table, require_shape
 from mmprep.sample import MEDIA_TYPES, Audio, Image, Sample, Turn, Video
 
@@ -28,6 +28,8 @@ _JSON: dict[str, msgspec.json.Decoder[Any]] = {
 }
 _encode_lines = msgspec.json.Encoder().encode_lines
 _VIDEO_BYTES = "video_bytes"
+_LOSS_WEIGHT = "loss_weight"
+"""A column only of the tables in which a sample has one."""
 _CLIP_BYTES_A_SECOND = 500_000
 """A guess, since ingest does not open a video to learn its length."""
 _MOST_BYTES = 1 << 40
@@ -46,7 +48,9 @@ class SampleTable:
         self._video_bytes: list[int] = []
         """Of each video."""
         self.requires = Counter[str]()
-        """How many media items need each feature of the format."""
+        """How many media items or samples need each feature of the format."""
+        self._weights: dict[int, float] = {}
+        """By row, the `loss_weight` of each sample that has any weights."""
 
     def add(self, samples: Sequence[Sample], sizes: Mapping[str, int]) -> None:
         """`sizes` are those of the media files, by path, as far as they are known."""
@@ -55,6 +59,9 @@ class SampleTable:
         for name, lines in self._lines.items():
             lines.append(_encode_lines(map(attrgetter(name), samples)))
         for row, sample in enumerate(samples, self.count):
+            if sample.is_weighted():
+                self.requires[LOSS_WEIGHTS] += 1
+                self._weights[row] = sample.loss_weight
             for media in sample.media():
                 self._items[media.kind].append(row)
                 if type(media) is Image:
@@ -84,6 +91,9 @@ class SampleTable:
         shown = np.zeros(self.count, np.int64)
         np.add.at(shown, self._items["video"], self._video_bytes)
         columns[_VIDEO_BYTES] = pa.array(shown)
+        if self._weights:
+            weights = [self._weights.get(row, 1.0) for row in range(self.count)]
+            columns[_LOSS_WEIGHT] = pa.array(weights, pa.float64())
         return dump_table(pa.table(columns), varied=["id", "record", "messages", _VIDEO_BYTES])
 
 
@@ -120,7 +130,8 @@ def read_samples(path: str, rows: Sequence[int], data: bytes | None = None) -> I
         with open_table(path, data) as table:
             if rows[-1] >= table.metadata.num_rows:
                 raise RunError(f"{path} has fewer samples than the manifest lists; {REMAKE}")
-            batch = table.read_row_group(group, [*_PLAIN, *_JSON], use_threads=False)
+            weights = [_LOSS_WEIGHT] * (_LOSS_WEIGHT in table.schema_arrow.names)
+            batch = table.read_row_group(group, [*_PLAIN, *_JSON, *weights], use_threads=False)
             require_shape(path, batch, [*_PLAIN, *_JSON])
         offsets = [row % ROW_GROUP for row in wanted]
         records = batch.slice(offsets[0], offsets[-1] - offsets[0] + 1).to_pylist()

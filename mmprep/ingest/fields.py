@@ -81,6 +81,7 @@ _SIDE_KEYS = {
     "timestamps": ("timestamp",),
     "kto_tag": ("desirable", "label"),
     "reasoning_content": ("thinking",),
+    "loss_weight": ("loss_scale", "sample_weight"),
     "page": ("page_number", "page_num", "page_no"),
     "page_index": ("page_idx",),
     "channel": ("channel_index", "channel_selector"),

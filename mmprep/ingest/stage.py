@@ -10,7 +10,7 @@ from typing import Any
 
 from mmprep import storage
 from mmprep.errors import BadSample, RunError, SettingsError
-from mmprep.format.manifest import CHANNELS, PAGES, IngestManifest
+from mmprep.format.manifest import CHANNELS, LOSS_WEIGHTS, PAGES, IngestManifest
 from mmprep.format.rejects import Reject
 from mmprep.format.samples import SampleTable
 from mmprep.ingest.dialects.builder import SampleBuilder
@@ -43,6 +43,7 @@ from mmprep.settings import suggest
 _NOTE_OF = {
     PAGES: "image that is one page of its file",
     CHANNELS: "sound that is one channel of its file, or a file for each channel",
+    LOSS_WEIGHTS: "record with a loss weight",
 }
 """The notes by which the parts tell `finish` what the manifest `requires`."""
 

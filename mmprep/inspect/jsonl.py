@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from msgspec.structs import asdict
+from msgspec import to_builtins
 
 from mmprep import storage
 from mmprep.format.encoded import read_index
@@ -29,11 +29,12 @@ def records(folder: str, manifest: Manifest) -> Iterator[dict[str, Any]]:
             for sample in read_samples(path, range(count)):
                 others = {k: getattr(sample, k) for k in ("chosen", "rejected", "tools", "extra")}
                 given = {key: value for key, value in others.items() if value}
+                given |= {"loss_weight": sample.loss_weight} if sample.loss_weight != 1 else {}
                 yield {"id": sample.id, "messages": sample.messages, **given}
         elif isinstance(manifest, EncodeManifest):
             for row in read_index(folder, part, ["offset", "head_size"]).to_pylist():
                 record, tokens = _read(path, row["offset"], row["head_size"])
-                document = asdict(record.meta.documents[0])
+                document = to_builtins(record.meta.documents[0])
                 yield {**document, **tokens, "media": record.meta.media}
         else:
             for number in range(count):

@@ -41,12 +41,24 @@ def of_sample(sample: Sample) -> Transcript:
     """Its targets are the answers, which a template has yet to mark out."""
     endings = {"": sample.messages, "chosen ": sample.chosen, "rejected ": sample.rejected}
     turns = [
-        (side + turn.role, list(_turn(turn)))
+        (_VERDICTS.get(turn.desirable, side) + _weighted(turn.role, turn.weight), list(_turn(turn)))
         for side, ending in endings.items()
         for turn in ending or ()
     ]
     fields = _spelt(sample.extra) | _spelt({"tools": sample.tools} if sample.tools else {})
-    return Transcript(sample.id, [f"{sample.source}:{sample.record}"], fields, turns, [])
+    facts = [f"{sample.source}:{sample.record}", *_weight_facts(sample.loss_weight)]
+    return Transcript(sample.id, facts, fields, turns, [])
+
+
+_VERDICTS: dict[bool | None, str] = {True: "desirable ", False: "undesirable "}
+
+
+def _weighted(role: str, weight: float | None) -> str:
+    return f"{role} * {weight:g}" if weight else role
+
+
+def _weight_facts(weight: float | None) -> list[str]:
+    return [] if weight in (None, 1) else [f"loss weight {weight:g}"]
 
 
 def _turn(turn: Turn) -> Iterator[TextRun]:
@@ -79,13 +91,14 @@ def of_document(row: InspectedPack, number: int, vocabulary: Vocabulary) -> Tran
     ids, kinds = row.tokens["input_ids"][extent].tolist(), row.kinds[extent].tolist()
     media = row.media_of(number)
     facts = [f"{document.source}:{document.record}", *([document.role] if document.role else [])]
+    facts += _weight_facts(document.loss_weight)
     if document.turns:  # Generation data has none, and its tokens only fill the row.
         facts += [f"{length:,} tokens", f"{kinds.count(TARGET):,} targets"]
         if padding := row.padded[number] - length:
             facts.append(f"{padding:,} of padding")
     edges = pairwise([0, *(turn.span[0] for turn in document.turns[1:]), length])
     turns = [
-        (turn.role, list(_pieces(ids, kinds, range(*span), vocabulary)))
+        (_weighted(turn.role, turn.weight), list(_pieces(ids, kinds, range(*span), vocabulary)))
         for turn, span in zip(document.turns, edges, strict=False)
     ]
     for item in media:

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, structs
 
+from mmprep.errors import SettingsError
 from mmprep.models.budgets import Budgets
 from mmprep.settings import PATH, also
 
@@ -70,13 +71,20 @@ class ModelSettings(Budgets, frozen=True, kw_only=True):
         bool, Meta(description="For the Qwen Omnis: interleave each video with its own sound.")
     ] = False
     targets: Annotated[
-        Literal["answers", "last", "all", "original", "after-media", "with-newline"],
+        Literal["answers", "last", "all", "original", "after-media", "with-newline", "none"],
         Meta(
             description="Train on every answer, the last, all text, as the template's source, of "
             "a document only on the text that follows media, or as TRL and ms-swift also on the "
-            "newline after each answer."
+            "newline after each answer. With none, samples are prompts for reinforcement learning."
         ),
     ] = "answers"
+    split_answers: Annotated[
+        bool,
+        Meta(
+            description="Make a document for each answer, which ends in it. For templates that "
+            "drop the reasoning of earlier answers."
+        ),
+    ] = False
     page_images: Annotated[
         Annotated[int, Meta(ge=0, le=1_000_000)] | None,
         Meta(description="Keep only the first N images of a document. 0 keeps only its text."),
@@ -163,6 +171,11 @@ class ModelSettings(Budgets, frozen=True, kw_only=True):
                 pairs = [f"{key}={json.dumps(value, default=str)}" for key, value in given.items()]
                 structs.force_setattr(self, name, pairs)
         super().__post_init__()
+        if self.split_answers and self.targets in ("last", "all", "none"):
+            raise SettingsError(
+                f"--split-answers trains on each answer once, unlike --targets {self.targets}; "
+                "remove one of them"
+            )
 
     def changed(self) -> dict[str, Any]:
         """Those of this class's settings that are not at their defaults, as they are saved."""

@@ -10,6 +10,9 @@ from mmprep import storage
 from mmprep.errors import SettingsError
 from mmprep.format.manifest import EncodeManifest, read_manifest, require_whole
 from mmprep.format.model import ModelInfo
+from mmprep.format.roles import PROMPT, describe_roles, go_together
+from mmprep.sample import MAX_LOSS_WEIGHT
+from mmprep.settings import suggest
 
 MAX_WEIGHT = 10_000
 NAME = r"\w[\w.-]*"
@@ -40,8 +43,17 @@ class Input:
     validation: float | None = None
     validation_by: str | None = None
     """These two replace the settings of the same names, for this input."""
+    loss_weight: float = 1.0
+    """Multiplies the loss of its targets."""
 
     def __post_init__(self) -> None:
+        if not 0 < self.loss_weight <= MAX_LOSS_WEIGHT:
+            raise SettingsError(
+                f"{self.folder} has the loss weight {self.loss_weight}; give one above 0, up to "
+                f"{MAX_LOSS_WEIGHT:,}"
+            )
+        if self.loss_weight != 1 and self.manifest.model.generation:
+            raise SettingsError(f"{self.folder} is generation data; remove its loss weight")
         if isinstance(self.exclude_ids, str):
             object.__setattr__(self, "exclude_ids", (self.exclude_ids,))
         if self.name and not re.fullmatch(NAME, self.name):
@@ -96,6 +108,36 @@ def named(inputs: Sequence[Input]) -> list[Input]:
         raise SettingsError(f"two inputs are named {twice!r}; rename one")
     names = source_names([source.folder for source in inputs], given)
     return [replace(source, name=name) for source, name in zip(inputs, names, strict=True)]
+
+
+def with_loss_weights(inputs: Sequence[Input], given: Sequence[str]) -> list[Input]:
+    """`given` are NAME=WEIGHT, for inputs that have their names."""
+    by_name = {source.name: source for source in inputs}
+    for text in given:
+        name, number = split_name(text)
+        try:
+            weight = float(number if name else "")
+        except ValueError:
+            raise SettingsError(f"--loss-weight {text} is not NAME=WEIGHT, as in web=0.5") from None
+        if name not in by_name:
+            raise SettingsError(f"--loss-weight {text} names no input; {suggest(name, by_name)}")
+        if by_name[name].loss_weight != 1:
+            raise SettingsError(f"{name} is given two loss weights; remove one")
+        by_name[name] = replace(by_name[name], loss_weight=weight)
+    return list(by_name.values())
+
+
+def require_one_loss(inputs: Sequence[Input]) -> None:
+    """Prompts have no targets, so they and any other samples can be held out for each other."""
+    used = [(source, source.manifest.document_roles()) for source in inputs if source.weight]
+    trained = {role for source, roles in used if not source.held_out for role in roles}
+    if go_together(trained) and go_together({r for _, roles in used for r in roles} - {PROMPT}):
+        return
+    held = "; ".join(f"{source.folder} holds {describe_roles(roles)}" for source, roles in used)
+    raise SettingsError(
+        f"no one loss serves these samples: {held}. Prepare and pack each kind by itself, or add "
+        "--mix-roles if your own loss tells them apart"
+    )
 
 
 def source_names(folders: Sequence[str], given: Sequence[str]) -> list[str]:

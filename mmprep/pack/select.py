@@ -7,12 +7,14 @@ from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
+from msgspec import UNSET
 from msgspec.structs import astuple
 
 from mmprep import storage
 from mmprep.errors import SettingsError
 from mmprep.format.manifest import Cuts, Source, digest
 from mmprep.format.rejects import Reject
+from mmprep.format.roles import PLAIN
 from mmprep.jobs.tally import Tally
 from mmprep.pack.binpack.best_fit import Ints
 from mmprep.pack.catalogue import SAMPLE, Catalogue
@@ -145,6 +147,7 @@ def select(
     def subset(uses: Ints) -> Subset:
         sources = []
         for source, span in zip(inputs, spans, strict=True):
+            roles = source.manifest.document_roles()
             sources.append(
                 Source(
                     path=source.folder,
@@ -157,6 +160,7 @@ def select(
                     held_out=source.held_out,
                     excluded=int(np.count_nonzero(listed[span])),
                     overlapping=int(np.count_nonzero(shared[span])),
+                    roles=roles if set(roles) - {PLAIN} else UNSET,
                 )
             )
         return Subset(uses, sources)

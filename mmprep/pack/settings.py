@@ -58,6 +58,14 @@ class PackSettings(Settings, frozen=True, kw_only=True):
             "one input. Repeatable."
         ),
     ] = ()
+    loss_weight: Annotated[
+        tuple[str, ...],
+        Meta(description="NAME=WEIGHT: multiply the loss of that input's targets. Repeatable."),
+    ] = ()
+    mix_roles: Annotated[
+        bool,
+        Meta(description="Pack samples that no one loss serves, such as pairs and plain ones."),
+    ] = False
     media: Annotated[
         Literal["copy", "link"],
         Meta(description="Copy the media into the shards, or leave it in the encoded folders."),

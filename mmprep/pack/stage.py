@@ -13,6 +13,8 @@ from mmprep.errors import SettingsError
 from mmprep.format.encoded import require_own
 from mmprep.format.manifest import (
     LINKED_MEDIA,
+    LOSS_WEIGHTS,
+    ROLES,
     File,
     HeldOut,
     Link,
@@ -22,6 +24,7 @@ from mmprep.format.manifest import (
 )
 from mmprep.format.media_store import MediaFinder
 from mmprep.format.records import end_tar
+from mmprep.format.roles import PLAIN
 from mmprep.format.shards import (
     USE,
     VALIDATION,
@@ -40,7 +43,14 @@ from mmprep.jobs.stage import Stage, StagePlan
 from mmprep.jobs.tally import Totals
 from mmprep.pack.catalogue import Catalogue
 from mmprep.pack.document import StoredDocument
-from mmprep.pack.mixture import Input, named, require_compatible, source_names
+from mmprep.pack.mixture import (
+    Input,
+    named,
+    require_compatible,
+    require_one_loss,
+    source_names,
+    with_loss_weights,
+)
 from mmprep.pack.plan import PackPlan, ShardPlan, plan_apart, plan_packs, plan_shards
 from mmprep.pack.select import Subset, read_lists, select
 from mmprep.pack.settings import PackSettings
@@ -66,7 +76,10 @@ class PackStage(Stage[ShardPlan, PackManifest]):
             if settings.overlong != "reject":
                 raise SettingsError("generation data is not cut; encode with --model NAME@LENGTH")
             settings = settings.replace(layout="rows")
-        self.mixture, self.settings = named(mixture), settings
+        if not settings.mix_roles:
+            require_one_loss(mixture)
+        self.mixture = with_loss_weights(named(mixture), settings.loss_weight)
+        self.settings = settings
         self.lists = read_lists(self.mixture, settings.exclude_ids)
         self._digests = {source.folder: source.manifest.digest() for source in mixture}
         self.tars = [
@@ -121,6 +134,7 @@ class PackStage(Stage[ShardPlan, PackManifest]):
             "held-out sets": [source.held_out or None for source in mixture],
             "validation shares": [source.validation for source in mixture],
             "validation fields": [source.validation_by for source in mixture],
+            "loss weights": [None if s.loss_weight == 1 else s.loss_weight for s in mixture],
             "places of the encoded folders": [link.relative or link.path for link in self._links],
             "excluded ids": [id_list.digest() for id_list in self.lists],
         }
@@ -134,6 +148,7 @@ class PackStage(Stage[ShardPlan, PackManifest]):
             tar, offset, size, cut = place
             whole = StoredDocument.read(self.tars[tar], offset, size)
             require_own(whole)
+            whole.meta.documents[0].scale_loss(self.mixture[self._owners[tar]].loss_weight)
             for item in whole.media:
                 item.store = int(self._owners[tar])
             return whole.cut(part.cuts[cut], self.model) if cut else whole
@@ -174,6 +189,18 @@ class PackStage(Stage[ShardPlan, PackManifest]):
             if OutputFolder(source.folder).successor().job()
         ]
 
+    def _requires(self) -> list[str]:
+        used = [source for source in self.mixture if source.weight]
+        features = {
+            LINKED_MEDIA: bool(self._links),
+            ROLES: any(set(source.manifest.document_roles()) - {PLAIN} for source in used),
+            LOSS_WEIGHTS: any(
+                source.loss_weight != 1 or LOSS_WEIGHTS in source.manifest.requires
+                for source in used
+            ),
+        }
+        return self.model.requires() + [name for name, needed in features.items() if needed]
+
     def finish(self, plan: StagePlan[ShardPlan], **common: Any) -> PackManifest:
         train, held = _by_subset(common["parts"])
         common |= {
@@ -188,7 +215,7 @@ class PackStage(Stage[ShardPlan, PackManifest]):
             seq_len=self.settings.seq_len,
             align=self.settings.align,
             cuts=plan.facts["cuts"],
-            requires=self.model.requires() + [LINKED_MEDIA] * bool(self._links),
+            requires=self._requires(),
             links=self._links or UNSET,
             model=self.model,
             vocabulary=next(filter(None, (s.manifest.vocabulary for s in self.mixture)), None),

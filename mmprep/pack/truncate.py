@@ -16,6 +16,7 @@ from mmprep.format.meta import IGNORE
 from mmprep.format.model import NO_CHAT, ModelInfo
 from mmprep.format.records import BLOCK
 from mmprep.format.rejects import Reject
+from mmprep.format.roles import PROMPT
 from mmprep.pack.binpack.best_fit import Ints
 from mmprep.pack.budgets import aligned, pack_budgets
 from mmprep.pack.catalogue import SAMPLE, Catalogue
@@ -104,6 +105,8 @@ def truncate_sample(
 ) -> list[KeptTokens]:
     if model.template == NO_CHAT:
         raise CannotTruncate("this model's processor wrote its ids, which are not cut")
+    if documents[0].meta.documents[0].role == PROMPT:
+        raise CannotTruncate("a prompt is never cut, since it would ask something else")
     if settings.overlong == "split":
         if [turn.role for document in documents for turn in document.turns] != ["document"]:
             raise CannotTruncate(

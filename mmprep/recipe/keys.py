@@ -14,6 +14,7 @@ from mmprep.jobs.options import RunOptions
 from mmprep.pack.mixture import MAX_WEIGHT
 from mmprep.pack.settings import PackSettings
 from mmprep.recipe.yaml_file import expand
+from mmprep.sample import MAX_LOSS_WEIGHT
 from mmprep.settings import Inapplicable, Settings, refuse_unknown
 
 
@@ -58,6 +59,12 @@ class DatasetSettings(Settings, frozen=True, kw_only=True):
     exclude_ids: Annotated[
         tuple[str, ...], Meta(description="Files of ids to leave out of this dataset.")
     ] = ()
+    loss_weight: Annotated[
+        float,
+        Meta(
+            gt=0, le=MAX_LOSS_WEIGHT, description="Multiplies the loss of this dataset's targets."
+        ),
+    ] = 1.0
 
     def __post_init__(self) -> None:
         super().__post_init__()

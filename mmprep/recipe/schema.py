@@ -14,6 +14,8 @@ _DEFERRED = {"type": ["string", "null"], "pattern": r"\$\{"}
 
 def recipe_schema() -> dict[str, Any]:
     definitions = {key: _value(targets) for key, targets in (PER_DATASET | TOP_LEVEL).items()}
+    # At the top level it lists NAME=WEIGHT, as the flag does.
+    definitions["loss_weight"] = _value([*PER_DATASET["loss_weight"], *TOP_LEVEL["loss_weight"]])
     definitions["datasets"] = {
         "description": definitions["datasets"]["description"],
         "type": "object",

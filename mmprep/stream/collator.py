@@ -12,7 +12,9 @@ import torch
 from torch import nn
 
 from mmprep.errors import SettingsError
+from mmprep.format.manifest import LOSS_WEIGHTS
 from mmprep.format.model import NO_CHAT
+from mmprep.format.roles import PROMPT
 from mmprep.models.isolation import batching_of, batching_with
 from mmprep.settings import suggest
 from mmprep.stream.batches import TRAINERS, RankRow, count, encoder_decoder
@@ -94,7 +96,9 @@ class Collator:
             self._transform = SeededTransform(media_transform, self.model)
         self._require_collapsible()
         self._generation = self._for_generator(shards, caption_dropout)
+        self._weighted = LOSS_WEIGHTS in self.manifest.requires
         self._require_kernel()
+        self._require_loss(shards)
         self._batching = (
             batching_of(self.model) if model is None else batching_with(self.model, model)
         )
@@ -149,6 +153,19 @@ class Collator:
                 "whatever its cp_comm_type; give that, without ulysses_size"
             )
 
+    def _require_loss(self, shards: PackedDataset | PackReader) -> None:
+        if not self.per_document:
+            held_out = not isinstance(shards, PackReader) and shards.subset == "validation"
+            # Prompts have no targets, so they do no harm to the loss of held-out samples.
+            roles = self.manifest.roles_in(held_out)
+            require_plain((roles - {PROMPT} or roles) if held_out else roles, self.folder)
+        takes_weights = self.trainer in ("hf", "padded") or "megatron" in self.trainer
+        if (self.per_document or self._weighted) and not takes_weights:
+            raise SettingsError(
+                f"trainer={self.trainer!r} learns all its labels alike; remove per_document, and "
+                "prepare the shards without loss weights"
+            )
+
     def _stays_apart(self, model: nn.Module) -> bool:
         def packed(row: Row) -> dict[str, Any]:
             return TRAINERS["hf"](RankRow(row, self.model, False, None, row, self._batching))
@@ -198,8 +215,14 @@ class Collator:
             return self._generation(packs)
         if not self.per_document:
             # Older manifests do not say that they hold pairs.
-            require_plain((d.role for p in packs for d in p.record.meta.documents), self.folder)
+            roles = {document.role for pack in packs for document in pack.record.meta.documents}
+            require_plain(roles - {PROMPT}, self.folder)
         row = Row.join(packs, self.model, self.device)
+        if row.weights is not None and not self._weighted:
+            raise SettingsError(
+                "this pack has loss weights, and the collator's dataset has none; make a Collator "
+                "for its own"
+            )
         encoders = encoder_batches(packs, self.model, self._transform)
         self._require_divisible(row)
         # With "padded", the user asks for a batch as the model's own processor pads it.
@@ -225,8 +248,9 @@ class Collator:
             shown, self.model, self.per_sample, self.split, row, self._batching, self.dtype
         )
         batch = self._tokens(rank_row, packs)
-        if self.per_document:
+        if self.per_document or self._weighted:
             batch = with_shifted_labels(batch, rank_row)
+        if self.per_document:
             batch["documents"] = BatchDocuments.of(packs, rank_row, batch)
         routes, padded = {}, () if self.packed else shown.lengths
         if self.collapse:

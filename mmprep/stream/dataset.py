@@ -89,6 +89,15 @@ class PackedDataset(Dataset[Pack]):
         other._select(self.source if source is None else source, True, int(self._state[0]))
         return other
 
+    def with_sources(self) -> Self:
+        """This dataset, as far as it has come, with packs that know their documents' sources."""
+        other = copy(self)
+        other._fetcher = copy(self._fetcher)
+        other._selection = PackSelection(
+            self.folder, self.manifest, self.subset, self._shards, self.source, self.once, True
+        )
+        return other
+
     def by_source(self) -> dict[str, Self]:
         """Each source's samples, counted once. As an `eval_dataset`, it gives each one's loss."""
         names = sources_in(self.manifest, self.subset) if self.source is None else [self.source]

@@ -1,6 +1,6 @@
 """The documents of a batch: their roles in post-training, and their log-probabilities."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,11 +28,11 @@ _UNFIT = {
 }
 
 
-def require_plain(roles: Iterable[str | None], folder: str) -> None:
+def require_plain(roles: Container[str | None], folder: str) -> None:
     """Refuses documents whose targets are not simply to be learnt."""
-    for role in roles:
-        if role in _UNFIT:
-            raise SettingsError(f"{folder} holds {_UNFIT[role]}")
+    for role, problem in _UNFIT.items():
+        if role in roles:
+            raise SettingsError(f"{folder} holds {problem}")
 
 
 class BatchDocuments(NamedTuple):

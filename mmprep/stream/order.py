@@ -88,7 +88,9 @@ class PackSelection:
         shards: Sequence[File],
         source: str | None,
         once: bool,
+        with_sources: bool = False,
     ) -> None:
+        """`with_sources` looks up the documents' sources even if all of them count."""
         known = sources_in(manifest, subset)
         if source is not None and source not in known:
             raise SettingsError(
@@ -100,7 +102,7 @@ class PackSelection:
         self._packs: list[tuple[int, Sequence[int]]] = [
             (number, range(shard.count or 0)) for number, shard in enumerate(shards)
         ]
-        if source is None and not once:
+        if source is None and not once and not (with_sources and len(manifest.sources) > 1):
             return
         indexes = {file.name: file for file in manifest.indexes}
         files = [indexes[name] for s in shards if (name := uses_name(s.name)) in indexes]

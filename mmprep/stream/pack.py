@@ -31,6 +31,8 @@ class Pack:
     """Seeds what is drawn for it in this epoch, such as its caption."""
     sources: tuple[int, ...] = ()
     """Each document's place in the manifest's `sources`, if the dataset had to look them up."""
+    skipped: frozenset[int] = frozenset()
+    """The documents that do not count. A prompt has no targets that could show it."""
 
     @classmethod
     def read(
@@ -58,9 +60,10 @@ class Pack:
     def skipping(self, documents: Sequence[int] | None = None) -> Self:
         """Takes the targets from these documents, or from all, in place."""
         labels = self.tokens("labels").split(self.tokens("padded_seqlens").tolist())
-        for number in range(len(labels)) if documents is None else documents:
+        numbers = range(len(labels)) if documents is None else documents
+        for number in numbers:
             labels[number].fill_(IGNORE)
-        return self
+        return replace(self, skipped=self.skipped.union(numbers))
 
     def tensor(self, member: Member) -> Tensor:
         data = self.buffer[self.record.values(member)]

@@ -1,7 +1,7 @@
 """Conversations without their answers, in left-padded batches for `generate()`."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any, Literal
 
@@ -15,6 +15,7 @@ from mmprep.format.layouts.base import from_host, upload
 from mmprep.format.manifest import Source
 from mmprep.format.meta import IGNORE, Document, MediaItem, TurnSpans, first_difference
 from mmprep.format.model import MROPE_FRACTIONS, ModelInfo, TokenArray
+from mmprep.format.roles import GROUND_TRUTHS, PROMPT
 from mmprep.models.isolation import batching_of
 from mmprep.settings import suggest
 from mmprep.stream.batches import token_types
@@ -32,17 +33,31 @@ class Prompts:
     inputs: dict[str, Any]
     """For `model.generate(**inputs)`."""
     answers: list[list[int]]
-    """The ids of the reference answers, without their end markers."""
+    """The ids of the reference answers, without their end markers. A bare prompt has none."""
     ids: list[str]
     sources: list[str]
     extras: list[dict[str, Any]]
     """The records' further fields, such as other accepted answers."""
 
     encoder_decoder: bool = False
+    lengths: list[int] = field(default_factory=list)
+    """The tokens of each prompt, without padding."""
+
+    @property
+    def ground_truths(self) -> list[Any]:
+        """What each record says is right, for a reward. None where it says nothing."""
+        return list(map(_ground_truth, self.extras))
 
     def generated(self, output: Tensor) -> Tensor:
         """What `generate` returned, without the prompts."""
         return output if self.encoder_decoder else output[:, self.inputs["input_ids"].shape[1] :]
+
+
+def _ground_truth(extra: dict[str, Any]) -> Any:
+    by_name = {key.lower(): value for key, value in extra.items()}
+    if isinstance(reward := by_name.pop("reward_model", None), dict):  # verl
+        by_name["reward_model"] = reward.get("ground_truth")
+    return next((by_name[key] for key in GROUND_TRUTHS if by_name.get(key) is not None), None)
 
 
 @dataclass(frozen=True)
@@ -65,10 +80,12 @@ def prompt_batches(
     device: str | torch.device = "cpu",
     dtype: torch.dtype = torch.float32,
     num_workers: int = 0,
+    once: bool = True,
 ) -> Iterator[Prompts]:
     """Each sample once, up to its last answer; or with `answers="all"`, once for each answer.
 
-    Ranks get disjoint samples, but not equally many.
+    Ranks get disjoint samples, but not equally many. For training, `once=False` takes the packs as
+    the dataset gives them: in its epoch's order, from its position, and with their repeats.
     """
     model = dataset.manifest.model
     if answers not in _ANSWERS:
@@ -80,9 +97,8 @@ def prompt_batches(
     if not dataset.media:
         raise SettingsError("the prompts would have bare placeholders; remove media=False")
     # With its own generator, or each pass would take a seed from the one that sampling uses.
-    loader = DataLoader(
-        dataset.counted_once(), None, num_workers=num_workers, generator=torch.Generator()
-    )
+    packs = dataset.counted_once() if once else dataset.with_sources()
+    loader = DataLoader(packs, None, num_workers=num_workers, generator=torch.Generator())
     sources = dataset.manifest.sources
     prompts = (prompt for pack in loader for prompt in _prompts(pack, sources, answers == "all"))
     groups = iter(lambda: list(islice(prompts, batch_size)), [])
@@ -95,11 +111,16 @@ def _prompts(pack: Pack, sources: Sequence[Source], every: bool) -> Iterator[_Pr
     names = [array.name for array in sources[0].model.family_arrays]
     stored = {name: pack.tokens(name).split(lengths, -1) for name in names}
     for number, (document, tokens, labels) in enumerate(zip(meta.documents, *rows, strict=True)):
-        if document.role == "rejected":
+        if document.role in ("rejected", "undesirable") or number in pack.skipped:
             continue
         ids, targets = tokens.tolist(), (labels != IGNORE).tolist()
         source = sources[pack.sources[number] if pack.sources else 0]
-        # A skipped document has no targets, nor has an answer that is only there as context.
+        if document.role == PROMPT:
+            length = int(pack.tokens("seqlens")[number])
+            media = [item for item in meta.media if item.block[0] == number]
+            arrays = {name: stored[name][number][..., :length] for name in names}
+            yield _Prompt(pack, document, source.name, ids[:length], [], media, arrays)
+        # An answer that is only there as context has no targets.
         turns = [
             turn
             for turn in document.turns
@@ -153,6 +174,7 @@ def _batch(
         [prompt.source for prompt in prompts],
         [prompt.document.extra for prompt in prompts],
         batching.encoder_decoder,
+        [len(prompt.ids) for prompt in prompts],
     )
 
 

@@ -54,8 +54,8 @@ class PackReader:
         name = f"sample {key or '?'} of {shard}"
         if META not in given:
             raise SettingsError(
-                f"{name} has no {META}, only {', '.join(list(given)[:8])}; {_WHOLE}, and "
-                "batch them as lists"
+                f"{name} has no {META}, only {', '.join(list(given)[:8])}; {_WHOLE}. "
+                "A DataLoader needs batch_size=None or collate_fn=list"
             )
         meta, checksum = _meta(given[META], name)
         self._require_listed(key, meta, checksum, name)

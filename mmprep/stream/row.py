@@ -26,6 +26,22 @@ def document_targets(packs: Sequence[Pack]) -> list[int]:
     return counts
 
 
+def stored_weights(packs: Sequence[Pack]) -> np.ndarray | None:
+    """The loss weight of each target, in their order. None if all are 1."""
+    if not any(d.is_weighted for pack in packs for d in pack.record.meta.documents):
+        return None
+    weights = []
+    for pack in packs:
+        lengths = pack.tokens("padded_seqlens").tolist()
+        rows = zip(pack.record.meta.documents, pack.tokens("labels").split(lengths), strict=True)
+        for document, labels in rows:
+            values = np.full(len(labels), document.loss_weight or 1.0)
+            for turn in document.turns:
+                values[turn.span[0] : sum(turn.span)] *= turn.weight or 1.0
+            weights.append(values[labels.numpy() != IGNORE])
+    return np.concatenate(weights)
+
+
 @dataclass(frozen=True)
 class Row:
     model: ModelInfo
@@ -47,7 +63,7 @@ class Row:
             [length for pack in packs for length in pack.tokens(name).tolist()]
             for name in ("seqlens", "padded_seqlens")
         )
-        return cls(model, tokens, lengths, padded, document_targets(packs))
+        return cls(model, tokens, lengths, padded, document_targets(packs), stored_weights(packs))
 
     @classmethod
     def of(

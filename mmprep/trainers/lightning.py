@@ -95,7 +95,7 @@ class PackedDataModule(LightningDataModule):  # type: ignore[misc]
         return collated | {"num_items_in_batch": collate.count(batch.packs)}
 
 
-class _Step:
+class _PackList:
     """No dataclass, or Lightning's precision plugins would take it apart."""
 
     def __init__(self, packs: list[Pack], training: bool) -> None:
@@ -111,7 +111,7 @@ class _EpochLoader:
     def __len__(self) -> int:
         return -(-len(self._dataset) // self._module.batch_size)
 
-    def __iter__(self) -> Iterator[_Step]:
+    def __iter__(self) -> Iterator[_PackList]:
         """A generator, since Lightning calls this before it has restored its epoch and step."""
         module, done = self._module, 0
         if self._training:
@@ -127,7 +127,7 @@ class _EpochLoader:
             generator=torch.Generator(),  # Or each pass would take a seed from dropout's.
         )
         for packs in loader:
-            yield _Step(packs, self._training)
+            yield _PackList(packs, self._training)
 
     def state_dict(self) -> dict[str, Any]:
         """Lightning counts the steps. This is all that decides which packs they stand for."""

@@ -9,13 +9,14 @@ from swift.dataset import DatasetLoader, DatasetMeta, register_dataset
 from swift.template import Template, TemplateMeta, register_template
 
 from mmprep.errors import SettingsError
+from mmprep.models.isolation import batching_of
 from mmprep.stream.collator import Collator
 from mmprep.stream.dataset import PackedDataset
 
 TEMPLATE = "mmprep"
-Subset = Literal["train", "validation"]
+_SubsetName = Literal["train", "validation"]
 
-_REGISTERED: dict[str, tuple[str, Subset]] = {}
+_REGISTERED: dict[str, tuple[str, _SubsetName]] = {}
 """By the name of a dataset."""
 
 
@@ -25,7 +26,13 @@ def register(name: str, folder: str | os.PathLike[str]) -> None:
     Shards that hold samples out also give `--val_dataset NAME-validation`.
     """
     dataset = PackedDataset(folder)
-    subsets: dict[str, Subset] = {name: "train"}
+    if dataset.manifest.model.generation or batching_of(dataset.manifest.model).encoder_decoder:
+        raise SettingsError(
+            f"{dataset.folder} is for no decoder-only language model, as `swift sft` trains; use "
+            "Collator in a loop of your own"
+        )
+    Collator(dataset)  # What it refuses is said now, and not in a worker.
+    subsets: dict[str, _SubsetName] = {name: "train"}
     if dataset.manifest.validation:
         subsets[f"{name}-validation"] = "validation"
     for key, subset in subsets.items():
@@ -90,8 +97,7 @@ class PackedTemplate(Template):  # type: ignore[misc]
         dataset, collate = _opened(name)
         inputs = collate([dataset[row["pack"]] for row in batch])
         if "loss_weights" in inputs:
-            shift = 0 if "decoder_input_ids" in inputs else 1
-            inputs["labels"] = inputs.pop("shift_labels").roll(shift, 1)
+            inputs["labels"] = inputs.pop("shift_labels").roll(1, 1)
             inputs["loss_scale"] = inputs.pop("loss_weights").roll(1, 1)
             del inputs["num_items_in_batch"]
         return inputs | {"shards": name}

@@ -12,9 +12,10 @@ from mmprep.format import generation
 from mmprep.format.compact import ORIGINAL
 from mmprep.format.layouts import Misshapen
 from mmprep.format.layouts.base import NO_PLACEHOLDER
-from mmprep.format.manifest import EncodeManifest, PackManifest
+from mmprep.format.manifest import LOSS_WEIGHTS, EncodeManifest, PackManifest
 from mmprep.format.meta import DECODED, IGNORE, Document, MediaItem, Meta, vision_patches
 from mmprep.format.model import ModelInfo, TokenArray
+from mmprep.format.roles import PROMPT
 from mmprep.settings import flag
 from mmprep.verify.walk import Arrays
 
@@ -31,6 +32,7 @@ def encoded_problems(meta: Meta, arrays: Arrays, manifest: EncodeManifest) -> It
     elif problems := _misshapen(arrays, _shapes(manifest.model.document_arrays, length)):
         yield from problems
     else:
+        yield from _weight_problems(meta, manifest)
         yield from _each_document(meta, arrays, [length], [length], [manifest.model])
 
 
@@ -42,6 +44,7 @@ def pack_problems(meta: Meta, arrays: Arrays, manifest: PackManifest) -> Iterato
         yield from problems
         return
     yield from _limit_problems(meta, manifest)
+    yield from _weight_problems(meta, manifest)
     if not is_paired(meta.documents):
         yield "the two documents of a pair do not lie side by side"
     lengths, padded = arrays["seqlens"].tolist(), arrays["padded_seqlens"].tolist()
@@ -77,6 +80,11 @@ def _misshapen(arrays: Arrays, shapes: dict[str, tuple[int, ...]]) -> list[str]:
         for name, shape in shapes.items()
         if name not in arrays or arrays[name].shape != shape
     ]
+
+
+def _weight_problems(meta: Meta, manifest: EncodeManifest | PackManifest) -> Iterator[str]:
+    if LOSS_WEIGHTS not in manifest.requires and any(d.is_weighted for d in meta.documents):
+        yield f"it has loss weights, but the manifest does not require {LOSS_WEIGHTS}"
 
 
 def _limit_problems(meta: Meta, manifest: PackManifest) -> Iterator[str]:
@@ -134,7 +142,9 @@ def document_problems(
         yield from _first(targets, "generation data has a target")
         yield from _generation_problems(media, model.generation)
         return
-    if not targets.any():
+    if document.role == PROMPT:
+        yield from _first(targets, "a prompt has a target")
+    elif not targets.any():
         yield "it has no target"
     yield from _turn_problems(document, length)
 

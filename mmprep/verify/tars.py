@@ -5,6 +5,7 @@ import heapq
 from collections import Counter
 from collections.abc import Collection, Container, Iterator
 from dataclasses import dataclass, field
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from mmprep.format.manifest import MANIFEST, EncodeManifest, File, PackManifest
 from mmprep.format.media_store import MediaFinder
 from mmprep.format.meta import IGNORE, Document, Meta, vision_patches
 from mmprep.format.records import Record, media_size
+from mmprep.format.roles import PAIR
 from mmprep.format.shards import VALIDATION, offsets_name, pack_key, read_offsets
 from mmprep.verify import records
 from mmprep.verify.files import Fault, compare, unreadable
@@ -88,6 +90,9 @@ class TarCheck:
             message = f"has {count:,} records, but the manifest lists {part.count}"
             found.faults.append(Fault(part.name, message))
         found.faults += _lone_halves(part, documents) if found.complete else ()
+        # Such documents were counted singly, but several may stand for one sample.
+        endings = [(d.source, d.record, d.id) for _, d in documents if d.answer is not None]
+        found.totals["samples"] -= len(endings) - len(list(groupby(endings)))
         found.keep_lowest(self.draw)
         return found
 
@@ -190,7 +195,7 @@ class TarCheck:
 def _lone_halves(part: File, documents: list[tuple[str, Document]]) -> Iterator[Fault]:
     for n, (key, document) in enumerate(documents):
         start = max(0, n - (document.role == "rejected"))
-        if document.role and not records.is_paired(
+        if document.role in PAIR and not records.is_paired(
             [other for _, other in documents[start : start + 2]]
         ):
             message = f"{records.describe(document)} lacks the other half of its pair"
@@ -217,4 +222,5 @@ def _index_facts(entry: TarRecord, meta: Meta, arrays: Arrays) -> dict[str, Any]
 
 
 def _lot(document: Document) -> bytes:
-    return hashlib.sha256(ascii((document.id, document.record, document.role)).encode()).digest()
+    which = document.role if document.answer is None else document.answer
+    return hashlib.sha256(ascii((document.id, document.record, which)).encode()).digest()

@@ -13,15 +13,13 @@ from mmprep.sample import Audio, Image, Text, Video
 from tests.support.encoding import (
     load,
     reason,
-    refusal,
     run,
     sample,
     shown,
-    with_settings,
     with_template,
 )
 from tests.support.media import write_image, write_sound, write_video
-from tests.support.samples import read, said
+from tests.support.samples import read
 
 
 @pytest.fixture(scope="module")
@@ -230,10 +228,3 @@ def test_of_two_texts_only_the_endings_are_targets(standin, model):
     pair = read({"chosen": "The sky is blue.", "rejected": "The sky is green."})
     end = standin("text").tokenizer.eos_token
     assert shown(pair, model("text")) == f"The sky is« blue.{end}» | The sky is« green.{end}»"
-
-
-@pytest.mark.parametrize("targets", ["last", "all"])
-def test_an_undesirable_answer_is_never_encoded_as_a_target(targets, model):
-    judged = read({"messages": said("Hi", "Hello", "2+2?", "5"), "label": False})
-    message = refusal(judged, with_settings(model("text"), targets=targets))
-    assert message.startswith("no_target: the answer is marked as undesirable (KTO)")

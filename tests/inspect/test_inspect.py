@@ -77,7 +77,14 @@ def test_each_row_length_gives_what_pack_then_does(pages, tmp_path, align):
     tokens = sum(len(row["labels.npy"]) for row in stored)
     targets = sum((row["labels.npy"] != -100).sum() for row in stored)
     for at, (length, packs, fill, *lost) in enumerate(rows):
-        made = pack(pages, tmp_path / str(at), seq_len=number(length), align=align, max_rejects=1)
+        made = pack(
+            pages,
+            tmp_path / str(at),
+            seq_len=number(length),
+            align=align,
+            max_rejects=1,
+            mix_roles=True,
+        )
         assert (number(packs), fill) == (made.packs, f"{made.fill:.2%}")
         losses = [made.counts.rejected, tokens - made.tokens, targets - made.targets]
         assert list(map(number, lost[:3])) == losses
@@ -228,7 +235,7 @@ def test_a_dataset_that_has_left_the_recipe_is_set_aside(tmp_path):
     for dataset in ("kept", "gone"):
         for name in ("samples", "encoded"):
             shutil.copytree(STORED / name, tmp_path / "datasets" / dataset / name)
-    pack(f"kept={tmp_path}/datasets/kept/encoded", tmp_path / "shards", seq_len=128)
+    pack(f"kept={tmp_path}/datasets/kept/encoded", tmp_path / "shards", seq_len=128, mix_roles=True)
     names = [row[0] for row in section(inspect(tmp_path), "Stages")]
     assert {"datasets/gone/samples (not in the shards)", "datasets/kept/samples"} <= set(names)
     assert open_output(str(tmp_path)).rejected_earlier == 1

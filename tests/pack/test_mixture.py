@@ -105,7 +105,7 @@ def test_a_pair_is_packed_repeated_held_out_and_rejected_as_one_sample(layout, t
         for j, role in enumerate(("chosen", "rejected"))
     ]
     source = write_encoded(tmp_path / "in", [page(3), page(4), *pairs, page(5)])
-    settings = {"seq_len": 44, "align": 2, "validation": 0.2, "layout": layout}
+    settings = {"seq_len": 44, "align": 2, "validation": 0.2, "layout": layout, "mix_roles": True}
     counts = pack(f"{source}:2", tmp_path / "out", **settings).counts
     assert (counts.read, counts.kept, counts.rejected) == (23, 22, 1)
     assert rejects(tmp_path / "out")[0]["message"].startswith("the pair's 46 tokens exceed")

@@ -31,7 +31,14 @@ def mixture(tmp_path_factory):
         for i in range(20)
     ]
     b = write_encoded(root / "b", pairs)
-    pack([f"{a}:2.5", f"{b}:3"], root / "out", seq_len=32, validation=0.3, shard_mb=0.03)
+    pack(
+        [f"{a}:2.5", f"{b}:3"],
+        root / "out",
+        seq_len=32,
+        validation=0.3,
+        shard_mb=0.03,
+        mix_roles=True,
+    )
     return root / "out"
 
 
@@ -80,7 +87,7 @@ def test_a_source_keeps_its_repeats_unless_asked_and_has_a_state_of_its_own(mixt
 @pytest.mark.parametrize("total", [None, torch.tensor(0)])
 def test_a_pack_that_fills_the_last_step_has_no_loss(total, mixture):
     dataset = PackedDataset(mixture, once=True, rank=98, world_size=99)
-    batch = Collator(dataset, mean="sample")(dataset[0])
+    batch = Collator(dataset, mean="sample", per_document=True)(dataset[0])
     assert batch_loss(torch.zeros(1, 32, 2), batch, total) == 0
 
 

@@ -18,10 +18,10 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 import transformers
-from torch.nn.functional import cross_entropy
+from torch.nn.functional import cross_entropy, logsigmoid
 from torch.nn.parallel import DistributedDataParallel
 
-from mmprep import Collator, PackedDataset, SplitModel, batch_loss
+from mmprep import Collator, PackedDataset, SplitModel, batch_loss, document_logprobs
 from mmprep.errors import SettingsError
 from tests.support.kernels import kernel
 from tests.support.processes import EXAMPLES, free_port
@@ -126,6 +126,25 @@ def data_parallel_step(shards, steps, wrapper):
         if dist.get_rank() == 0:
             results.append(errors(loss.item(), grads, unsplit(dataset, numbers)))
     return results
+
+
+def preference_step(shards, split):
+    """A loss that is no sum over tokens, with gradients averaged as by DDP."""
+    rank, size, dataset = dist.get_rank(), dist.get_world_size(), PackedDataset(shards)
+
+    def step(model, **options):
+        batch = Collator(dataset, per_document=True, **options)(dataset[0])
+        logprobs, sides = document_logprobs(model(**batch).logits, batch), batch["documents"]
+        loss = -logsigmoid(0.05 * (logprobs[sides.rejected] - logprobs[sides.chosen])).mean()
+        loss.backward()
+        return loss.item(), gradients(model)
+
+    transformers.AttentionInterface.register("kernel", kernel(split, 1))
+    model = SplitModel(load(dataset, attn_implementation={"text_config": "kernel"}))
+    loss, grads = step(model, split=split, sp_size=size, sp_rank=rank)
+    for grad in grads:
+        dist.all_reduce(grad.div_(size))
+    return errors(loss, grads, step(load(dataset)))
 
 
 def misuse(shards):

@@ -15,7 +15,7 @@ from mmprep import PackedDataset
 from mmprep.trainers.trl import PackedDPOTrainer, PackedSFTTrainer
 from tests.support.post_training import ONE_STEP, disturbed, for_datasets
 
-_PLAIN = ONE_STEP | {"bf16": False, "gradient_checkpointing": False}
+PLAIN = ONE_STEP | {"bf16": False, "gradient_checkpointing": False}
 
 
 def trainer_for(path, data, folder, pairs=False, peft_config=None, **settings):
@@ -30,7 +30,7 @@ def trainer_for(path, data, folder, pairs=False, peft_config=None, **settings):
         dataset = for_datasets(data)
         batch = {"per_device_train_batch_size": len(data), "remove_unused_columns": False}
         batch["pad_to_multiple_of"] = None
-    config = (trl.DPOConfig if pairs else trl.SFTConfig)(str(folder), **_PLAIN | batch | settings)
+    config = (trl.DPOConfig if pairs else trl.SFTConfig)(str(folder), **PLAIN | batch | settings)
     kinds = (PackedSFTTrainer, PackedDPOTrainer) if packed else (trl.SFTTrainer, trl.DPOTrainer)
     return kinds[pairs](
         model,

@@ -98,8 +98,8 @@ class DataSet:
             for share in self.draw.sample(range(3), self.draw.randint(1, 3)):
                 run_share(*step(), (share, 3), options)
         run_stage(*step(), options)
-        # Pairs and plain samples need not share shards for their bytes to be compared.
         packing = {"seq_len": 256, "shard_mb": 0.1, "validation": 0.2, "overwrite": True}
+        packing["mix_roles"] = True
         pack(out / "encoded", out / "shards", media="link" if link else "copy", **packing)
 
 

@@ -22,6 +22,23 @@ ONE_STEP = """--model_type qwen2_5_vl --use_hf true --check_model false --report
 --freeze_vit false --freeze_aligner false --optim sgd --learning_rate 1 --lr_scheduler_type constant
 --weight_decay 0 --max_grad_norm 0 --max_steps 1 --logging_steps 1 --add_version false"""
 
+REFERENCE = """
+from swift.template.templates.qwen import Qwen2VLTemplate as Qwen
+
+Qwen.image_token_id = {}  # It has the published vocabulary's id written in.
+encode = Qwen._encode
+
+
+def with_weighted_end(self, inputs):
+    encoded = encode(self, inputs)
+    if scales := encoded.get("loss_scale"):  # It leaves the end marker and its newline at 1.
+        scales[-2:] = [scales[-3]] * 2
+    return encoded
+
+
+Qwen._encode = with_weighted_end
+"""
+
 
 def records(folder, scale):
     """Their images need no resizing, which ms-swift does with another filter."""
@@ -47,7 +64,7 @@ def one_step(model, folder, *flags):
         return state["log_history"][0]["loss"], [old - new for old, new in weights]
 
 
-@pytest.mark.parametrize("scale", [None])
+@pytest.mark.parametrize("scale", [None, 0.25])
 def test_a_step_on_packs_equals_one_on_the_records(scale, standin, tmp_path, monkeypatch):
     own, raw = standin("qwen2_5_vl"), list(records(tmp_path, scale))
     samples = encoded(tmp_path, raw, own.path, targets="with-newline")
@@ -61,20 +78,15 @@ def test_a_step_on_packs_equals_one_on_the_records(scale, standin, tmp_path, mon
         *("--external_plugins", EXAMPLES / "swift_plugin.py", "--template", "mmprep"),
         *("--dataset", "shards", "--gradient_accumulation_steps", packs),
     )
-    # Its template has the published vocabulary's id written in.
-    (tmp_path / "ids.py").write_text(
-        "from swift.template.templates.qwen import Qwen2VLTemplate\n"
-        f"Qwen2VLTemplate.image_token_id = {own.model.config.image_token_id}\n"
-    )
+    (tmp_path / "reference.py").write_text(REFERENCE.format(own.model.config.image_token_id))
     theirs = one_step(
         own,
         tmp_path / "theirs",
-        *("--external_plugins", tmp_path / "ids.py", "--template", "qwen2_5_vl"),
+        *("--external_plugins", tmp_path / "reference.py", "--template", "qwen2_5_vl"),
         *("--dataset", write_jsonl(tmp_path / "raw.jsonl", raw), "--strict", "true"),
         *("--per_device_train_batch_size", len(raw), "--gradient_accumulation_steps", 1),
         *["--is_binary_loss_scale", "false"] * bool(scale),
     )
     found = errors(*ours, theirs)
-    print(found)
     assert found["loss"] < 1e-5
     assert found["gradient"] < 1e-3

@@ -1,13 +1,16 @@
 """On packs, TRL's trainers get the loss and the gradients that they get on padded records."""
 
+import runpy
+
 import pytest
 import torch
 
 from mmprep import PackedDataset
 from mmprep.errors import SettingsError
+from mmprep.pack.mixture import Input
 from tests.support.pipeline import encoded, pack
 from tests.support.post_training import completions, one_step, pairs
-from tests.support.processes import torchrun
+from tests.support.processes import EXAMPLES, torchrun
 from tests.support.ranks import errors
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::FutureWarning")]
@@ -131,3 +134,25 @@ def test_what_would_train_otherwise_than_asked_is_refused(prepared, trainer_for,
         trainer_for(path, paired, tmp_path, True, precompute_ref_log_probs=True)
     with pytest.raises(ValueError, match="eval_dataset"):
         trainer_for(path, plain, tmp_path, eval_strategy="epoch")
+
+
+@long
+@pytest.mark.parametrize(("script", "records_of"), [("dpo.py", pairs), ("trl_sft.py", completions)])
+def test_the_examples_learn_and_resume_with_trls_defaults(
+    script, records_of, prepared, trainer_for, tmp_path
+):
+    """Those are bfloat16 and gradient checkpointing."""
+    samples, shards = prepared(records_of)[2].with_name("encoded"), tmp_path / "shards"
+    held_out = Input.open(str(samples), name="again", held_out=True)
+    pack([samples, held_out], shards, seq_len=160, overlap="keep")
+    main = runpy.run_path(str(EXAMPLES / script))["main"]
+    flags = "--use_cpu --report_to none --learning_rate 0.01 --lr_scheduler_type constant"
+    given = [str(shards), "--output_dir", str(tmp_path / "run"), *flags.split()]
+    first = main(*given, "--max_steps", "1")
+    resume = "--resume_from_checkpoint", str(tmp_path / "run" / "checkpoint-1")
+    second = main(*given, "--max_steps", "6", *resume)
+    before, after = (
+        next(value for name, value in t.state.log_history[-1].items() if name.endswith("_loss"))
+        for t in (first, second)
+    )
+    assert after < before - 0.01

@@ -238,7 +238,7 @@ def test_encoded_samples_are_held_to_their_index(mixed, tmp_path):
 def test_half_a_pair_is_named(tmp_path):
     pair = [page(3, group="g", role=role, record=1) for role in ("chosen", "rejected")]
     (folder := write_encoded(tmp_path, [*pair, page(4)])).joinpath("rejects.jsonl").touch()
-    pack(folder, tmp_path / "rows", seq_len=8, layout="rows")
+    pack(folder, tmp_path / "rows", seq_len=8, layout="rows", mix_roles=True)
     assert is_whole(folder)
     assert is_whole(tmp_path / "rows")
     with rewritten(folder, PART) as records:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from mmprep.errors import SettingsError
+from mmprep.format.roles import GROUND_TRUTHS
 from mmprep.ingest.dialects.context import ParseContext
 from mmprep.ingest.dialects.detect import RecordSchema, detect_schema, dialect_named
 from mmprep.ingest.dialects.documents import read_caption
@@ -49,9 +50,10 @@ class SampleBuilder:
         self._only = dialect_named(settings.format) if settings.format is not None else None
         self._prompts: PromptDialect | None = None
         if settings.user or settings.assistant is not None:
-            if settings.format not in (None, "text"):
+            answered = self._only != "prompt"
+            if settings.format not in (None, "text") and (answered or settings.assistant):
                 raise SettingsError("--user and --assistant replace the dialect; remove --format")
-            self._prompts = PromptDialect(settings)
+            self._prompts = PromptDialect(settings, answered)
         self.lookups = self._prompts.lookups if self._prompts else []
         self._plans: dict[object, RecordPlan] = {}
         self._extras: dict[str, tuple[str | None, str]] = {}
@@ -175,6 +177,8 @@ class SampleBuilder:
         """The name under which an unused key is kept, if it is, and the summary's words for it."""
         name = self.keep.get(plain_key(key)) if self.keep else key
         extra = name, f"unused field {brief(key)}, {'dropped' if name is None else 'kept as extra'}"
+        if self._only == "prompt" and plain_key(key) in GROUND_TRUTHS:
+            extra = key, f"ground truth {brief(key)}, kept as extra"
         if len(self._extras) < _MOST_CACHED:
             self._extras[key] = extra
         return extra

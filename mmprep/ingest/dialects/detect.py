@@ -10,6 +10,7 @@ from mmprep.ingest.dialects.chats import read_alpaca, read_messages
 from mmprep.ingest.dialects.context import ParseContext
 from mmprep.ingest.dialects.documents import read_caption, read_interleaved, read_mmc4
 from mmprep.ingest.dialects.pairs import REJECTED_MEDIA, read_preference, read_rejected
+from mmprep.ingest.dialects.prompts import read_prompt
 from mmprep.ingest.fields import (
     FIELD_OF,
     MEDIA_FIELDS,
@@ -64,13 +65,17 @@ DIALECTS = {
     "caption": Dialect(read_caption, (_FILES, "caption"), _GENERATION),
     "text": Dialect(read_caption, ("caption",)),
     "media": Dialect(read_caption, (_FILES,), _GENERATION, bare=True),
+    "prompt": Dialect(read_prompt, (("messages", *_ASKED),), (*_PROMPT, *_CHAT)),
 }
 """A record is read as the first that fits."""
+_DETECTED = [name for name in DIALECTS if name != "prompt"]
+"""A record that lacks its answer by mistake would look like a prompt."""
 
 _NAME_OF = {id(dialect): name for name, dialect in DIALECTS.items()}
 
 _ALIASES = {
     **dict.fromkeys(["conversations", "llava", "sharegpt", "openai"], "messages"),
+    **dict.fromkeys(["prompt-only", "verl", "easyr1"], "prompt"),
     **dict.fromkeys(["standard", "combine", "sorafeatured", "vace", "coyo"], "caption"),
 }
 
@@ -121,10 +126,13 @@ def detect_schema(
     present = [key for key in keys if key not in empty]
     paths = _field_paths(present, columns, ignored)
     _add_stand_ins(paths, [key for key in present if plain_key(key) not in ignored], columns)
+    problem_keys = [(key, ()) for key in present if plain_key(key) == "problem"]  # EasyR1
+    if only == "prompt" and problem_keys and paths.keys().isdisjoint(("messages", *_ASKED)):
+        paths["instruction"] = [problem_keys[0]]
     if "offset" not in paths:  # Alone, a duration only describes the file.
         paths.pop("duration", None)
     qualifiers = [(field, found[0]) for field, found in paths.items() if field in QUALIFIERS]
-    names = [only] if only else list(DIALECTS)
+    names = [only] if only else _DETECTED
     fitting = [
         DIALECTS[name]
         for name in names
@@ -275,10 +283,12 @@ def _no_dialect_message(
         for name in sorted(scores, key=lambda name: -scores[name])[:2]
     ]
     blank = f", and nothing in {_listing(empty)}" if empty else ""
+    asks = len(names) > 1 and ({*_ASKED} & {*fields} or "problem" in map(plain_key, keys))
+    prompts = ". If these are prompts for reinforcement learning, add --format prompt" * bool(asks)
     return (
         f"the record fits no dialect: it has the keys {_listing(keys)}{blank}. Nearest: "
         f"{'; '.join(nearest)}. Fill in the field, map it with --column TARGET=SOURCE, or write a "
-        "question and its answer with --user '{KEY}' --assistant '{KEY}'"
+        "question and its answer with --user '{KEY}' --assistant '{KEY}'" + prompts
     )
 
 

@@ -1,4 +1,4 @@
-"""A record's fields that qualify what its dialect has read: clips, pages, channels and verdicts.
+"""A record's fields that qualify what its dialect has read, such as clips, verdicts and weights.
 
 Each has an effect only if the sample has something for it: beside a PNG, `page` is metadata.
 """
@@ -9,7 +9,7 @@ from typing import Any
 from mmprep import storage
 from mmprep.ingest.dialects.context import ParseContext
 from mmprep.ingest.dialects.selection import clip_of, count_of, segment_of
-from mmprep.ingest.dialects.turns import judge, only_last_answer
+from mmprep.ingest.dialects.turns import judge, loss_weight, only_last_answer
 from mmprep.ingest.dialects.unread import is_new_reasoning
 from mmprep.ingest.values import (
     Fields,
@@ -44,6 +44,17 @@ def _verdict(field: str, given: Fields, named: bool, sample: Sample, context: Pa
         judge(answer, given.pop(field), context)
     elif named and not truth(given[field]):
         raise bad_record("there is a 'kto_tag', but no lone answer at the end for it to judge")
+
+
+def _weight(field: str, given: Fields, named: bool, sample: Sample, _: ParseContext) -> None:
+    if not named and as_number(given[field]) in (None, 0, 1):
+        return
+    if not (weight := loss_weight(given.pop(field), "the record's loss weight", "with its key")):
+        raise bad_record(
+            "the record's loss weight is 0, so nothing of it is trained; leave such records out "
+            "with --where"
+        )
+    sample.loss_weight = weight
 
 
 def _reasoning(field: str, given: Fields, named: bool, sample: Sample, _: ParseContext) -> None:
@@ -105,6 +116,7 @@ def _offset(field: str, given: Fields, named: bool, sample: Sample, context: Par
 _READERS: dict[str, Callable[[str, Fields, bool, Sample, ParseContext], None]] = {
     "kto_tag": _verdict,
     "reasoning_content": _reasoning,
+    "loss_weight": _weight,
     "page": _page,
     "page_index": _page,
     "channel": _channel,

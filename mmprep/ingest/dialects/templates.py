@@ -229,8 +229,9 @@ _TAKEN = (*MEDIA_FIELDS, "file", "url", "contenturl", "system", "tools")
 
 
 class PromptDialect:
-    def __init__(self, settings: IngestSettings) -> None:
-        self._seed = settings.seed
+    def __init__(self, settings: IngestSettings, answered: bool = True) -> None:
+        """Without `answered`, it writes prompts alone."""
+        self._seed, self._answered = settings.seed, answered
         self._pool = [PromptTemplate(text, "--user") for text in settings.user]
         answer = settings.assistant
         self._answer = None if answer is None else PromptTemplate(answer, "--assistant")
@@ -239,7 +240,7 @@ class PromptDialect:
         takes: tuple[str, ...] = (*_TAKEN, *(() if self._pool else ("instruction", "input")))
         if settings.format == "text":  # Then a URL or a path only says where the text came from.
             takes = tuple(field for field in takes if field not in ("file", "url"))
-        takes += () if self._answer else ("output", "caption")
+        takes += ("output", "caption") if answered and not self._answer else ()
         self.dialect = Dialect(self.read, (), takes)
 
     def narrowed(
@@ -278,13 +279,14 @@ class PromptDialect:
                 split_placeholders(text, listed, context) if (text := question_of(fields)) else []
             )
         answer = self._answer.render(scope, None) if self._answer else _record_answer(fields)
-        if not (answer and (asked or listed)):
-            empty = "prompt" if answer else "answer"
+        unanswered = self._answered and not answer
+        if unanswered or not (asked or listed):
+            empty, flag = ("answer", "assistant") if unanswered else ("prompt", "user")
             raise bad_record(
                 f"the record gives no {empty}; write it from its columns, as in "
-                f"--{'user' if answer else 'assistant'} '{{COLUMN}}'"
+                f"--{flag} '{{COLUMN}}'"
             )
-        sample.messages = [Turn("user", asked), Turn("assistant", answer)]
+        sample.messages = [Turn("user", asked), *[Turn("assistant", answer)] * self._answered]
         add_record_fields(listed, fields, sample, context)
 
     def _drawn(self, sample: Sample) -> PromptTemplate:

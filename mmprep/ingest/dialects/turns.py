@@ -5,6 +5,7 @@ with its content still as it is written, so that two conversations can be compar
 """
 
 import json
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,8 +17,8 @@ from mmprep.ingest.dialects.parts import are_plain, is_kind, is_part, read_parts
 from mmprep.ingest.dialects.selection import SELECTING_KEYS
 from mmprep.ingest.dialects.tools import read_calls
 from mmprep.ingest.fields import plain_key
-from mmprep.ingest.values import bad_record, brief, json_value, text_of, truth
-from mmprep.sample import Role, Text, Turn
+from mmprep.ingest.values import as_number, bad_record, brief, json_value, text_of, truth
+from mmprep.sample import MAX_LOSS_WEIGHT, Role, Text, Turn
 
 _NAMES: dict[Role, tuple[str, ...]] = {
     "system": ("system", "developer"),
@@ -39,6 +40,8 @@ _SWITCHES = _SWIFT_SWITCHES.union(
     ["train", "training", "trainable", "weight", "loss_weight"],
     ["loss_mask", "step_loss_mask", "masked"],
 )
+_WEIGHTS = ("weight", "loss_weight", "loss_scale")
+"""The switches that may also be other numbers than 0 and 1."""
 _REASONING = ("reasoning_content", "thinking", "reasoning")
 _VERDICTS = ("desirable", "kto_tag", "label")
 _OPTIONAL = _SWITCHES | {*_REASONING, *_VERDICTS, "type", "channel"}
@@ -110,7 +113,7 @@ def _draft_entries(turns: Sequence[Any], context: ParseContext) -> list[Turn]:
         is_call, is_typed = name in _CALLS, is_kind(fields.get("type"))
         is_swift = not _SWIFT_SWITCHES.isdisjoint(fields)
         # As in ms-swift, the first of several calls says whether they are trained.
-        inherited = drafts[-1].train if is_call and was_call else True
+        inherited = _weight_of(drafts[-1]) if is_call and was_call else 1.0
         first, *others = _drafts(fields, role, is_call, inherited, context)
         follows = bool(drafts) and drafts[-1].role == first.role != "tool"
         if follows and is_call:
@@ -132,7 +135,7 @@ def _draft_entries(turns: Sequence[Any], context: ParseContext) -> list[Turn]:
 
 
 def _join(turn: Turn, more: Turn, space: str) -> None:
-    if (turn.train, turn.desirable) != (more.train, more.desirable):
+    if (turn.train, turn.weight, turn.desirable) != (more.train, more.weight, more.desirable):
         raise _partly_trained()
     before: Any = turn.content
     after: Any = more.content
@@ -189,12 +192,13 @@ _PAIR: tuple[Role, Role] = ("user", "assistant")
 
 
 def _drafts(
-    fields: dict[str, Any], role: Role, is_call: bool, trains: bool, context: ParseContext
+    fields: dict[str, Any], role: Role, is_call: bool, weight: float, context: ParseContext
 ) -> list[Turn]:
     """One entry's turn, after those of any results of tools among its blocks."""
     key = next(filter(fields.get, _CONTENT), None) or next((k for k in _CONTENT if k in fields), "")
     content = fields.pop(key, None)
-    turn, results = Turn(role, [], trains), list[Turn]()
+    turn, results = Turn(role, []), list[Turn]()
+    _weigh(turn, weight)
     if not (fields or is_call) and type(content) is str and not spelt_parts(content):
         turn.content = content  # type: ignore[assignment]
         return [turn]
@@ -230,6 +234,8 @@ def _drafts(
     if turn.tool_calls and role != "assistant":
         raise bad_record(f"a {role} turn has tool calls; only the assistant's may")
     turn.tool_calls = turn.tool_calls or None
+    if switch and switch != 1 and any(switches):
+        raise bad_record("both a turn and a part of it have a weight; keep only the turn's")
     _set_train(turn, {switch if each is None else each for each in switches or {None}})
     if fields:
         _read_labels(turn, fields, context)
@@ -279,9 +285,9 @@ def _reasoning(fields: dict[str, Any]) -> list[Any]:
 
 def _sort_blocks(
     blocks: list[Any], turn: Turn, results: list[Turn], context: ParseContext
-) -> tuple[list[Any], set[bool | None]]:
+) -> tuple[list[Any], set[float | None]]:
     """Gives `turn` its reasoning and calls. Returns its parts, and the switches of its blocks."""
-    parts, switches = list[Any](), set[bool | None]()
+    parts, switches = list[Any](), set[float | None]()
     called = False
     for block in map(plain_block, blocks):
         name = block.get("type") if isinstance(block, dict) else None
@@ -300,7 +306,7 @@ def _sort_blocks(
             continue
         del block["type"]
         if name == "tool_result":
-            results += _drafts(present(block), "tool", False, True, context)
+            results += _drafts(present(block), "tool", False, 1.0, context)
             continue
         if name == "reasoning":
             text = text_of(block.pop("text"), "reasoning")
@@ -312,39 +318,60 @@ def _sort_blocks(
     return parts, switches
 
 
-def _switch(fields: dict[str, Any]) -> bool | None:
-    """Whether a turn or a part says that it is trained. Removes the keys that say so."""
-    said = set()
+def _switch(fields: dict[str, Any]) -> float | None:
+    """The weight that a turn or a part states, 0 if it is not trained. Removes those keys."""
+    said = set[float]()
     for key in sorted(_SWITCHES & fields.keys()):
         if (value := fields.pop(key)) == "" or value != value:
             continue
-        if (on := truth(value)) is None:
+        if (on := truth(value)) is not None:
+            said.add(float(on != (key == "masked")))
+        elif key in _WEIGHTS:
+            said.add(loss_weight(value, f"a turn's {key!r}", key))
+        else:
             raise bad_record(
-                f"a turn's {key!r} must be true, false, 0 or 1, not {brief(value)}, since mmprep "
-                f"cannot weight an answer's loss yet; round it, or add --ignore {key} to train on "
-                "all answers alike"
+                f"a turn's {key!r} must be true, false, 0 or 1, not {brief(value)}; give a weight "
+                f"as 'loss_weight', or add --ignore {key} to train on all answers alike"
             )
-        said.add(on != (key == "masked"))
-    return all(said) if said else None
+    if len(said - {0, 1}) > 1:
+        raise bad_record(f"a turn has the weights {sorted(said - {0, 1})}; keep one of them")
+    return math.prod(said) if said else None
 
 
-def _set_train(turn: Turn, switches: set[bool | None]) -> None:
+def loss_weight(value: Any, what: str, key: str) -> float:
+    if (weight := as_number(value)) is None or not 0 <= weight <= MAX_LOSS_WEIGHT:
+        raise bad_record(
+            f"{what} must be a number from 0 to {MAX_LOSS_WEIGHT:,}, not {brief(value)}; correct "
+            f"it, or add --ignore {key} to train on all answers alike"
+        )
+    return weight
+
+
+def _weight_of(turn: Turn) -> float:
+    return turn.train * (turn.weight or 1.0)
+
+
+def _weigh(turn: Turn, weight: float) -> None:
+    turn.train, turn.weight = weight > 0, None if weight in (0, 1) else weight
+
+
+def _set_train(turn: Turn, switches: set[float | None]) -> None:
     if turn.role not in ("assistant", "document"):
-        if True in switches:
+        if any(switches):
             raise bad_record(
                 f"a {turn.role} turn is marked as trained, and mmprep trains on the answers or on "
                 "all turns; remove the mark, and encode with --targets all if it is meant"
             )
-        turn.train = False not in switches
-    elif len(trained := {turn.train if each is None else each for each in switches}) > 1:
+        turn.train = 0 not in switches
+    elif len(weights := {_weight_of(turn) if each is None else each for each in switches}) > 1:
         raise _partly_trained()
     else:
-        turn.train = trained.pop()
+        _weigh(turn, weights.pop())
 
 
 def _partly_trained() -> BadSample:
     return bad_record(
-        "a part of one answer is trained and another is not, which mmprep cannot do yet; give "
+        "a part of one answer is trained more than another, which mmprep cannot do yet; give "
         "them the same 'train', 'loss' or 'weight', or add --ignore with that key to train on all"
     )
 

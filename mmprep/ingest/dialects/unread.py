@@ -152,7 +152,13 @@ _CAPTIONS = ("caption", "segment", "text", "media")
 RULES = (
     # What is trained.
     Rule(r"loss", lambda value, _: truth(value) is False, "the loss is off", _NO_WEIGHTS + ","),
-    Rule(rf"(?!loss$)({_WEIGHTS})", _is_weight, "how much is trained", _NO_WEIGHTS + ","),
+    Rule(
+        rf"(?!loss$)({_WEIGHTS})",
+        _is_weight,
+        "how much is trained",
+        "add --column loss_weight={key} if it is one number above 0 for the whole record, give "
+        "its turns a `loss_weight` or `train: false`,",
+    ),
     Rule(
         r"mask",
         lambda value, _: str(value).lower() in ("assistant", "gpt"),
@@ -202,8 +208,8 @@ RULES = (
         r"solution|ground_truth|reward_model|reference_answer",
         lambda _, sample: sample.messages[-1].role == "user",
         "that the turns are only a prompt, as for GRPO, so that their answers are no targets",
-        "add --column prompt=messages --column answer={key}, with the conversation's key, to "
-        "train on that answer alone,",
+        "add --format prompt to keep it as their ground truth, add --column prompt=messages "
+        "--column answer={key}, with the conversation's key, to train on that answer alone,",
         ("messages",),
     ),
     Rule(

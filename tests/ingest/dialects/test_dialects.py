@@ -105,7 +105,7 @@ def test_answers_and_system_prompts_only_mention_placeholders():
         ({"question": "2+2?", "answer": 4.5}, "must be text"),
         ({"text_list": ["a"], "image_info": [{"matched_text_index": 1}]}, "from 0 to 0"),
         ({"texts": ["a"], "images": []}, "one length"),
-        ({"messages": [{"role": "assistant", "content": "x", "weight": 0.5}]}, "'weight' must"),
+        ({"messages": [{"role": "assistant", "content": "x", "weight": -1}]}, "'weight' must"),
         ({"prompt": "q"}, r"keys \['prompt'\]\. Nearest: alpaca \(needs 'instruction' and 'output"),
         ({"mesages": [1], "n": 1}, r"keys \['mesages', 'n'\]\. Nearest: messages"),
         ({"image": "a", "titel": "x"}, "Nearest: caption.*--column"),

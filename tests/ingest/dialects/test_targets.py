@@ -48,10 +48,70 @@ def test_a_switch_that_is_on_or_absent_changes_nothing(switch):
 
 
 @pytest.mark.parametrize("key", ["loss_scale", "loss_weight", "weight"])
-def test_a_fractional_weight_is_refused_by_name_unless_it_is_ignored(key):
-    with pytest.raises(BadSample, match=f"'{key}' must.*0.5.*--ignore {key}"):
-        read(answered(**{key: 0.5}))
-    assert outline(read(answered(**{key: 0.5}), ignore=key)) == QA
+def test_an_answer_keeps_its_weight_unless_that_is_ignored(key):
+    for record in (answered(**{key: "0.5"}, train=True), answered([text("a", **{key: 0.5})])):
+        assert [turn.weight for turn in read(record).messages] == [None, 0.5]
+    assert read(answered(**{key: 0.5}), ignore=key).messages[1].weight is None
+    assert not read(answered(**{key: 0.5}, train=False)).messages[1].train
+    for bad in (-0.5, "much", [0.5], 1e9):
+        with pytest.raises(BadSample, match=f"'{key}' must be a number.*--ignore {key}"):
+            read(answered(**{key: bad}))
+
+
+def test_a_record_keeps_its_weight_where_the_key_can_mean_nothing_else():
+    assert read(answered() | {"sample_weight": 2.5}).loss_weight == 2.5
+    assert read({"text": "a", "w": "0.1"}, column="loss_weight=w").loss_weight == 0.1
+    assert read(answered() | {"loss_weight": 2}, ignore="loss_weight").loss_weight == 1
+    with pytest.raises(BadSample, match="--column loss_weight=weight"):
+        read(answered() | {"weight": 2})
+    with pytest.raises(BadSample, match="weight is 0"):
+        read(answered() | {"w": 0}, column="loss_weight=w")
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        answered(weight=0.5, loss_scale=2),
+        answered([text("a", weight=0.5), text("b")]),
+        answered([text("a", weight=0.5)], weight=0.5),
+        answered(train=0.5),
+        {"messages": [{"role": "user", "content": "q", "weight": 0.5}, *said("q", "a")[1:]]},
+    ],
+)
+def test_weights_that_leave_a_doubt_are_refused(record):
+    with pytest.raises(BadSample):
+        read(record)
+
+
+PROMPTS = {
+    "TRL": ({"prompt": said("q"), "solution": "4"}, {"solution": "4"}),
+    "TRL's text": ({"prompt": "q", "answer": 0}, {"answer": 0}),
+    "verl": (
+        {"prompt": said("q"), "reward_model": {"style": "rule", "ground_truth": "4"}},
+        {"reward_model": {"style": "rule", "ground_truth": "4"}},
+    ),
+    "EasyR1": ({"problem": "q", "answer": "4"}, {"answer": "4"}),
+    "ms-swift": ({"messages": said("q"), "solution": "4"}, {"solution": "4"}),
+    "ms-swift's answered": ({"messages": said("q", "4")}, {"reference_answer": "4"}),
+}
+
+
+@pytest.mark.parametrize(("record", "truth"), PROMPTS.values(), ids=PROMPTS)
+def test_a_prompt_keeps_its_ground_truth(record, truth):
+    sample = read(record | {"level": 3, "by": "x"}, format="prompt", keep="level")
+    assert (outline(sample), sample.extra) == ([Q], truth | {"level": 3})
+
+
+def test_a_prompt_is_read_as_one_only_if_a_flag_says_so():
+    for name in ("TRL", "verl", "EasyR1", "ms-swift"):
+        with pytest.raises(BadSample, match="--format prompt"):
+            read(PROMPTS[name][0])
+    written = read(PROMPTS["EasyR1"][0], format="prompt", user="{problem} Think.")
+    assert (outline(written), written.extra) == (["user: q Think."], {"answer": "4"})
+    longer = read({"prompt": said("q", "a", "more")}, format="prompt")
+    assert outline(longer) == [Q, "assistant, not a target: a", "user: more"]
+    with pytest.raises(BadSample, match="continue"):
+        read({"prompt": said("q", "The answer is")}, format="prompt")
 
 
 @pytest.mark.parametrize(

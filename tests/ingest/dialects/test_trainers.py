@@ -120,7 +120,7 @@ SWIFT = [
     (chat(*said("p"), answer("o", loss=False), *ASKS, answer("a", loss=True)), f"{CONTEXT} / {QA}"),
     (
         chat(*ASKS, answer("o", loss_scale=1.0), answer("a", loss_scale=2.0)),
-        "refused: 'loss_scale'",
+        "refused: a part of one answer",
     ),
     (
         chat(*ASKS, CALL | {"loss": False}, CALL),
