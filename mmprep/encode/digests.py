@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 _TEXT_ONLY = {
     *("template", "template_arg", "system", "system_mode", "tools", "targets", "allow_token"),
-    *("caption_as_answer", "media_position", "page_images", "box_format"),
+    *("caption_as_answer", "media_position", "page_images", "box_format", "split_answers"),
     *("tokenizer", "clean", "keep_chinese", "fps_in_caption"),
 }
 """Any setting that is not listed here is taken to change the tensors."""

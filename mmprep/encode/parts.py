@@ -12,6 +12,7 @@ from mmprep import storage
 from mmprep.encode.earlier import EarlierSample, earlier_samples
 from mmprep.encode.lengths import measure
 from mmprep.encode.plan import EncodePart, EncodeWork, SharedMedia
+from mmprep.encode.roles import role_notes
 from mmprep.encode.sample import encode_media, encode_sample
 from mmprep.encode.settings import EncodeSettings
 from mmprep.encode.survey import fingerprint_of
@@ -118,6 +119,8 @@ class PartEncoder:
                 for document in encoded[0]:
                     index.append(document.write(tar, record_key(part.number, len(index)), identity))
                     measure(out.receipt.tally.lengths, document)
+                    if isinstance(self.encoder, Model):
+                        out.receipt.tally.note(role_notes(document))
                 row, known = index[first], supplies.fingerprints
                 row.fingerprint = fingerprint_of(sample, {}) if known is None else known[number]
                 _, row.notes, row.stored_keys = encoded

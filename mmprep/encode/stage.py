@@ -14,6 +14,7 @@ from mmprep.encode.lengths import describe
 from mmprep.encode.parts import PartEncoder
 from mmprep.encode.plan import EncodePart, EncodeWork, chosen_rows, plan_encoding
 from mmprep.encode.reuse import EncodeReuse
+from mmprep.encode.roles import roles_from
 from mmprep.encode.settings import EncodeSettings
 from mmprep.encode.survey import Survey, survey_tables
 from mmprep.errors import SettingsError
@@ -224,6 +225,9 @@ class EncodeStage(Stage[EncodeWork, EncodeManifest]):
         common["versions"] = common["versions"] or {}
         stored = any(is_store_file(file.name) for file in common["indexes"])
         requires = info.requires() + [MEDIA_STORE] * stored
+        if isinstance(encoder, Model):
+            common["roles"], more = roles_from(common["notes"], common["parts"], common["counts"])
+            requires += more
         return EncodeManifest(
             **common, requires=requires, model=info, encoder=self._encoder_digest()
         )

@@ -124,5 +124,5 @@ def fingerprint_of(sample: Sample, versions: Mapping[str, storage.MediaVersion])
             file.path, file.offset = "", None
         else:
             tags.append(versions[file.path].tag)
-    turns = sample.messages, sample.chosen, sample.rejected
+    turns = sample.messages, sample.chosen, sample.rejected, sample.loss_weight
     return key_of([own_id(sample), sample.source, turns, sample.tools, sample.extra, tags]).encode()

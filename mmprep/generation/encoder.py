@@ -49,6 +49,11 @@ class GenerationEncoder:
     def encode(
         self, sample: Sample, notes: set[str], compact: bool, cache: MediaCache | None = None
     ) -> list[EncodedDocument]:
+        if sample.is_weighted():
+            raise BadSample(
+                "bad_record",
+                "generation data has no loss weights; ingest with --ignore and the weight's key",
+            )
         sample = with_source_rate(sample)
         budgeted = replace(self, canvas=self._canvas(sample, notes))
         return [

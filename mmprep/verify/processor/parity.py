@@ -11,12 +11,13 @@ from torch import Tensor
 
 from mmprep import storage
 from mmprep.format.manifest import EncodeManifest, PackManifest
-from mmprep.format.meta import first_difference
+from mmprep.format.meta import Document, first_difference
 from mmprep.format.model import FRACTION, MROPE_FRACTIONS, ModelInfo
+from mmprep.format.roles import PROMPT
 from mmprep.jobs.progress import Progress
 from mmprep.models.family import Incomparable
 from mmprep.models.isolation import batching_of
-from mmprep.sample import Media, Text, Turn
+from mmprep.sample import Media, Sample, Text, Turn
 from mmprep.stream.batches import token_types
 from mmprep.stream.compact import decoded
 from mmprep.stream.media import encoder_batches
@@ -125,7 +126,7 @@ def _compare(
     reference: ReferenceProcessor,
 ) -> tuple[list[str], str | None]:
     """The differences, and why the ids were left out of it, if they were."""
-    turns = origin.sample.documents()[drawn.document.role]
+    turns = _turns_of(origin.sample, drawn.document)
     if turns[0].role == "document" and origin.encoded.settings.get("page_images") is not None:
         raise Incomparable("the processor has no --page-images")
     parts = [part for turn in turns for part in turn.content]
@@ -159,6 +160,15 @@ def _compare(
             problems += _difference("M-RoPE positions", ours, reference.positions(expected), 0.01)
         problems += _array_differences(pack, model, expected, extent)
     return problems, why
+
+
+def _turns_of(sample: Sample, document: Document) -> list[Turn]:
+    if document.role == PROMPT:
+        return sample.as_prompt().messages
+    if document.answer is None:
+        return sample.documents()[document.role if sample.chosen else None]
+    answers = [n for n, turn in enumerate(sample.messages) if turn.role == "assistant"]
+    return sample.messages[: answers[document.answer] + 1]
 
 
 def _extent(pack: Pack, drawn: DrawnDocument) -> slice:

@@ -171,6 +171,8 @@ class ReferenceProcessor:
         mode, arguments = settings.get("system_mode", "keep"), {}
         if settings.get("template") in (None, "auto"):  # Otherwise only the media is compared.
             arguments = template_arguments(settings.get("template_arg", ()))
+        if settings.get("targets") == "none":
+            arguments["add_generation_prompt"] = True
         if not tools and settings.get("tools"):
             tools = read_tools(settings["tools"])
 
