@@ -61,7 +61,8 @@ def facts(manifest: Manifest, with_sources: bool = False) -> Iterator[str]:
     files = manifest.parts + [file for file in manifest.indexes if is_store_file(file.name)]
     yield f"{format_bytes(sum(file.size for file in files))} in {len(files):,} file(s)"
     if isinstance(manifest, PackManifest) and manifest.links:
-        yield f"their media stays in {', '.join(link.relative or link.path for link in manifest.links)}"
+        places = ", ".join(link.relative or link.path for link in manifest.links)
+        yield f"their media stays in {places}"
 
 
 def _packing(manifest: PackManifest, with_sources: bool) -> Iterator[str]:

@@ -8,6 +8,7 @@ import torch
 from mmprep import PackedDataset
 from mmprep.errors import SettingsError
 from mmprep.pack.mixture import Input
+from tests.support import tiny
 from tests.support.pipeline import encoded, pack
 from tests.support.post_training import completions, one_step, pairs
 from tests.support.processes import EXAMPLES, torchrun
@@ -156,3 +157,18 @@ def test_the_examples_learn_and_resume_with_trls_defaults(
         for t in (first, second)
     )
     assert after < before - 0.01
+
+
+@long
+@pytest.mark.parametrize("model_type", ["gemma3", "lfm2_vl", "idefics3"])
+@pytest.mark.parametrize("records_of", [completions, pairs])
+@pytest.mark.filterwarnings("ignore:.*needs padded rows")
+def test_masked_padded_and_tiled_batches_equal_trls_own(
+    model_type, records_of, trainer_for, tmp_path
+):
+    tiny.build(model_type, path := tmp_path / "model")
+    records = [record for record in records_of(tmp_path) if len(record["images"]) == 1]
+    samples = encoded(tmp_path, records, str(path), targets="with-newline")
+    pack(samples, shards := tmp_path / "shards", seq_len=2048)
+    sides = (trainer_for(path, data, tmp_path, records_of is pairs) for data in (shards, records))
+    assert_same_step(*sides)
