@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 RECIPES := llava vila longvu qwen2.5-vl internvl nemo-qwen2-vl mindspeed-internvl audio-flamingo-3 vace
 
-.PHONY: install lint quick test long browser demo fuzz bench compare models lock schema $(RECIPES)
+.PHONY: install lint quick test long browser demo fuzz bench compare models swift lock schema $(RECIPES)
 
 install: $(READY)
 
@@ -77,6 +77,10 @@ compare: $(READY)
 models: $(READY)
 	$(BIN)/pip install --quiet --no-deps --upgrade --target out/model-needs --requirement tools/models-requirements.txt
 	OMP_NUM_THREADS=1 PYTHONPATH=out/model-needs $(BIN)/python -m tools.models $(ONLY) $(if $(UPDATE),--update)
+
+# Trains with ms-swift, in an environment with its own pins.
+swift: $(READY)
+	$(BIN)/python -m tools.swift
 
 # Pins what is installed. As constraints, the CUDA packages apply only where torch asks for them.
 lock:
