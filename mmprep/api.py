@@ -13,16 +13,24 @@ from mmprep.ingest.stage import IngestStage
 from mmprep.jobs.options import RunOptions
 from mmprep.jobs.progress import Progress
 from mmprep.jobs.run import run_stage
-from mmprep.keywords import EncodeKeywords, IngestKeywords, PackKeywords, Path, RunKeywords
+from mmprep.keywords import (
+    EncodeKeywords,
+    IngestKeywords,
+    PackKeywords,
+    Path,
+    PrecomputeKeywords,
+    RunKeywords,
+)
 from mmprep.pack.mixture import Input
 from mmprep.pack.settings import PackSettings
 from mmprep.pack.stage import PackStage
+from mmprep.precompute.settings import PrecomputeSettings
 from mmprep.settings import Settings, refuse_unknown
 
 if TYPE_CHECKING:
     from mmprep.recipe.dry_run import Forecast
 
-__all__ = ["Input", "dry_run", "encode", "export", "ingest", "pack", "run"]
+__all__ = ["Input", "dry_run", "encode", "export", "ingest", "pack", "precompute", "run"]
 S = TypeVar("S", bound=Settings)
 
 
@@ -46,6 +54,17 @@ def encode(
 
     settings, options = _split(EncodeSettings, keywords)
     stage = EncodeStage(os.fspath(samples), settings)
+    return run_stage(stage, os.fspath(output), options, _progress(quiet))
+
+
+def precompute(
+    encoded: Path, output: Path, *, quiet: bool = False, **keywords: Unpack[PrecomputeKeywords]
+) -> EncodeManifest:
+    """Store a frozen model's `features` or `reference_logprobs` with the output of `encode`."""
+    from mmprep.precompute.stage import PrecomputeStage
+
+    settings, options = _split(PrecomputeSettings, keywords)
+    stage = PrecomputeStage(os.fspath(encoded), settings)
     return run_stage(stage, os.fspath(output), options, _progress(quiet))
 
 

@@ -118,6 +118,14 @@ class EncodeKeywords(RunKeywords, total=False):
     limit: int | None
 
 
+class PrecomputeKeywords(RunKeywords, total=False):
+    model: Path
+    features: bool
+    reference_logprobs: bool
+    device: str
+    dtype: Literal["auto", "float32", "bfloat16", "float16"]
+
+
 class PackKeywords(RunKeywords, total=False):
     seq_len: Required[int]
     align: int

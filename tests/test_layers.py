@@ -13,7 +13,7 @@ from tests.support.pipeline import ROOT
 STAGES = {"ingest", "encode", "pack"}
 BASE = {"format", "storage", "settings", "errors"}
 LAYERS = [
-    *("__main__", "api", "keywords", "cli", "recipe", "inspect", "verify", "export"),
+    *("__main__", "api", "keywords", "cli", "recipe", "inspect", "verify", "export", "precompute"),
     *("ingest", "encode", "pack", "generation"),
     *("__init__", "trainers", "stream"),
     *("models", "media", "chat", "jobs", "format", "sample", "storage"),

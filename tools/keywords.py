@@ -9,6 +9,7 @@ from mmprep.encode.settings import EncodeSettings
 from mmprep.ingest.settings import IngestSettings
 from mmprep.jobs.options import RunOptions
 from mmprep.pack.settings import PackSettings
+from mmprep.precompute.settings import PrecomputeSettings
 from mmprep.settings import marks
 
 HEAD = '''"""The keywords of `mmprep.api`, for type checkers. `make schema` writes this file."""
@@ -44,6 +45,7 @@ def source() -> str:
         ("Run", RunOptions, "TypedDict"),
         ("Ingest", IngestSettings, "RunKeywords"),
         ("Encode", EncodeSettings, "RunKeywords"),
+        ("Precompute", PrecomputeSettings, "RunKeywords"),
         ("Pack", PackSettings, "RunKeywords"),
     ):
         lines.append(f"\nclass {name}Keywords({base}, total=False):")

@@ -16,8 +16,9 @@ from mmprep.cli.run import RunCommand, run, schema
 from mmprep.encode.settings import EncodeSettings
 from mmprep.errors import RunError, SettingsError
 from mmprep.ingest.settings import IngestSettings
-from mmprep.jobs.options import ENCODE_ONLY, ArrayStep, RunOptions
+from mmprep.jobs.options import ENCODE_ONLY, LIMITS, ArrayStep, RunOptions
 from mmprep.pack.settings import PackSettings
+from mmprep.precompute.settings import PrecomputeSettings
 
 if TYPE_CHECKING:
     from mmprep.jobs.stage import Stage
@@ -99,6 +100,24 @@ def encode(
     from mmprep.encode.stage import EncodeStage
 
     _run_step(step, EncodeStage(samples, settings), output, options)
+
+
+@app.command(cls=Sectioned)
+@with_flags(without=(*LIMITS, "retry_rejects", "max_rejects", "strict"))
+def precompute(
+    encoded: Annotated[str, typer.Argument(help="The output of encode.")],
+    output: OutputOption,
+    settings: PrecomputeSettings,
+    options: RunOptions,
+    step: ArrayStep,
+) -> None:
+    """Run a frozen model once, so that training need not.
+
+    The result is packed like any encoded folder.
+    """
+    from mmprep.precompute.stage import PrecomputeStage
+
+    _run_step(step, PrecomputeStage(encoded, settings), output, options)
 
 
 @app.command(cls=Sectioned)

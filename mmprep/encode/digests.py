@@ -67,12 +67,13 @@ def _code(encoder: "Model | GenerationEncoder") -> list[str]:
         hooks = [*map(type, encoder.media.values()), *encoder.token_arrays.values()]
     modules = {inspect.getmodule(hook) for hook in hooks}
     paths = {Path(file) for module in modules if (file := getattr(module, "__file__", None))}
-    return [_installed(), _sources(sorted(p for p in paths if p.is_file()))]
+    return [code_digest(*_ENCODING), _sources(sorted(p for p in paths if p.is_file()))]
 
 
 @cache
-def _installed() -> str:
-    paths = sorted(path for name in _ENCODING for path in (_PACKAGE / name).rglob("*.py"))
+def code_digest(*packages: str) -> str:
+    """Of these of our own, and of the versions of our libraries."""
+    paths = sorted(path for name in packages for path in (_PACKAGE / name).rglob("*.py"))
     return key_of([_sources(paths), list(map(_version, _LIBRARIES))])
 
 

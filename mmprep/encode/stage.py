@@ -154,7 +154,7 @@ class EncodeStage(Stage[EncodeWork, EncodeManifest]):
         return digest([self._digest, self.settings.limit]).encode()
 
     def reuse(self, plan: StagePlan[EncodeWork], output: str, cold: bool) -> EncodeReuse:
-        whole = plan if plan.sample else self.plan()  # A trial's has only a few of the samples.
+        whole = self.plan() if plan.is_trial else plan
         parts = [part for part in whole.parts if isinstance(part, EncodePart)]
         return EncodeReuse(
             parts, self.survey, bool(self._kinds), self._encoder_digest(), output, cold

@@ -68,7 +68,7 @@ def export_processor(
 
 def _require_unchanged(then: ModelInfo, now: ModelInfo) -> None:
     for field, what in _MUST_HOLD.items():
-        if getattr(then, field) != getattr(now, field):
+        if getattr(then, field) != getattr(now, field) and not (field == "media" and then.features):
             raise SettingsError(
                 f"{now.name} no longer has the {what} that the data was encoded with; give that "
                 "checkpoint as --model, restore any --template file, or encode again"

@@ -33,7 +33,9 @@ def encoded_with(folder: str, source: str | None) -> tuple[ModelInfo, ModelSetti
     if isinstance(manifest, EncodeManifest):
         if source:
             raise SettingsError(f"--source does not apply to {folder}, which is no mixture")
-        found = {folder: (manifest.model, ModelSettings.pick(manifest.settings))}
+        # The settings of a precomputed folder are not those that encoded it.
+        given = manifest.model.settings or {} if manifest.is_precomputed() else manifest.settings
+        found = {folder: (manifest.model, ModelSettings.pick(given))}
     else:
         chosen = _chosen(manifest.sources, source)
         found = {member.name or member.path: (member.model, _settings(member)) for member in chosen}

@@ -12,7 +12,7 @@ from msgspec import UNSET, Struct, UnsetType, field
 from mmprep import storage
 from mmprep.errors import RunError, SettingsError
 from mmprep.format.model import BATCHING, LAYOUT, TOKEN_ARRAYS, ModelInfo
-from mmprep.format.roles import PAIR, PLAIN
+from mmprep.format.roles import JUDGED, PAIR, PLAIN
 
 FORMAT = 1
 MANIFEST = "manifest.json"
@@ -81,6 +81,10 @@ class Manifest(Struct, kw_only=True, tag_field="stage"):
     def stage(cls) -> str:
         return str(cls.__struct_config__.tag)
 
+    def command(self) -> str:
+        """The one that wrote it."""
+        return self.stage()
+
     def digest(self) -> str:
         """Identifies the content, wherever the folder lies."""
         return digest([self.inputs, self.parts])
@@ -105,6 +109,13 @@ class IngestManifest(Manifest, kw_only=True, tag="ingest"):
         return super().contradiction()
 
 
+class ReferenceModel(Struct, frozen=True):
+    """The one whose log-probabilities all preference documents have."""
+
+    name: str
+    digest: str
+
+
 class EncodeManifest(Manifest, kw_only=True, tag="encode"):
     model: ModelInfo
     vocabulary: str | None = None
@@ -113,6 +124,16 @@ class EncodeManifest(Manifest, kw_only=True, tag="encode"):
     """A digest of the settings, the model and the code. While it stays, documents can be reused."""
     roles: dict[str, int] | UnsetType = UNSET
     """Its documents by role, unless each sample is one plain document."""
+    reference: ReferenceModel | UnsetType = UNSET
+
+    def is_precomputed(self) -> bool:
+        return "reference_logprobs" in self.settings
+
+    def command(self) -> str:
+        return "precompute" if self.is_precomputed() else "encode"
+
+    def is_judged(self) -> bool:
+        return any(role in JUDGED for role in self.document_roles())
 
     def document_roles(self) -> list[str]:
         """Older folders do not list them, but have a second document for each pair."""
@@ -209,6 +230,7 @@ class PackManifest(Manifest, kw_only=True, tag="pack"):
     validation: HeldOut | None = None
     links: list[Link] | UnsetType = UNSET
     """With `--media link`, for each of `sources`."""
+    reference: ReferenceModel | UnsetType = UNSET
 
     def roles_in(self, held_out: bool) -> set[str]:
         """Of the training shards, or of the validation shards."""

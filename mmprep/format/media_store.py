@@ -28,7 +28,7 @@ from mmprep.format.manifest import (
     read_manifest,
 )
 from mmprep.format.meta import MediaItem
-from mmprep.format.records import Record, media_size
+from mmprep.format.records import Record, arrays_in, media_size
 from mmprep.format.shards import VALIDATION
 
 MEDIA = "media/"
@@ -216,6 +216,11 @@ class MediaFinder:
                     f"{path} is damaged or was replaced: {_name(record, item)} fails its check "
                     f"there; {REMAKE}"
                 )
+
+    def tensors(self, record: Record, item: MediaItem) -> dict[str, NDArray[Any]]:
+        """All of an item's, checked."""
+        self._read(record, item, data := memoryview(bytearray(media_size(item))))
+        return arrays_in(data, item)
 
     def tensor(
         self, record: Record, item: MediaItem, name: str, index: int | None = None

@@ -50,6 +50,8 @@ class Document(Struct, omit_defaults=True):
     """Likewise for all its targets: its sample's weight, and in a pack times its dataset's."""
     answer: int | None = None
     """If it is its sample's conversation only up to one answer: which one, from 0."""
+    reference_logprob: float | None = None
+    """Of its targets, by the manifest's `reference` model. A document that was cut has none."""
 
     @property
     def is_weighted(self) -> bool:

@@ -9,7 +9,7 @@ from msgspec import UNSET, Struct, UnsetType
 
 from mmprep.format.batching import Batching
 from mmprep.format.generation import GenerationInfo
-from mmprep.format.layouts import Layout, layout_type
+from mmprep.format.layouts import Features, Layout, layout_type
 from mmprep.format.meta import IGNORE, MediaItem
 from mmprep.format.work import ModelSizes
 from mmprep.settings import as_saved
@@ -96,6 +96,11 @@ class ModelInfo(Struct, frozen=True):
     @property
     def family_arrays(self) -> tuple[TokenArray, ...]:
         return () if self.token_arrays is UNSET else self.token_arrays
+
+    @property
+    def features(self) -> dict[str, Features]:
+        """The layouts of those kinds of media that `precompute` has made features of."""
+        return {kind: m for kind, m in self.media.items() if type(m) is Features}
 
     @property
     def row_arrays(self) -> list[TokenArray]:

@@ -63,6 +63,17 @@ def media_size(item: MediaItem) -> int:
     return sum(BLOCK + _padded(member.size) for member in item.members.values())
 
 
+def arrays_in(data: memoryview, item: MediaItem) -> dict[str, NDArray[Any]]:
+    """Given the bytes of its members in a tar."""
+    arrays, position = {}, 0
+    for name, member in item.members.items():
+        count, end = math.prod(member.shape), position + BLOCK + member.size
+        start = end - count * np.dtype(member.dtype).itemsize
+        arrays[name] = np.frombuffer(data[start:end], member.dtype).reshape(member.shape)
+        position += BLOCK + _padded(member.size)
+    return arrays
+
+
 def media_file(number: int, name: str) -> str:
     return f"media-{number:05d}-{name}.npy"
 

@@ -7,6 +7,9 @@ PLAIN, PROMPT = "plain", "prompt"
 PAIR = ("chosen", "rejected")
 VERDICTS = ("desirable", "undesirable")
 
+JUDGED = (*PAIR, *VERDICTS)
+"""Their losses compare them with a reference model."""
+
 _KINDS = {
     PLAIN: "plain samples",
     **dict.fromkeys(PAIR, "preference pairs"),

@@ -60,7 +60,8 @@ def open_output(folder: str) -> StageOutput:
     mixed = [source.name for source in packed.sources] if isinstance(packed, PackManifest) else []
     for name in names:
         aside = _ASIDE if name not in mixed and set(mixed) & set(names) else ""
-        for stage in ("samples", "encoded"):
+        frozen = storage.is_folder(storage.join(datasets, name, "precomputed"))
+        for stage in ("samples", "encoded", *["precomputed"] * frozen):
             path = storage.join(datasets, name, stage)
             stages[f"datasets/{name}/{stage}{aside}"] = path, _manifest(path)
     return StageOutput(shards, packed, {**stages, "shards": (shards, packed)})

@@ -37,7 +37,7 @@ def headline(folder: str, manifest: Manifest) -> str:
             account += " by weights" * (
                 not any(s.excluded + s.overlapping for s in manifest.sources)
             )
-    return f"{manifest.stage()} {folder}: {account}"
+    return f"{manifest.command()} {folder}: {account}"
 
 
 def reject_examples(folder: str, manifest: Manifest, most: int) -> dict[str, list[Reject]]:
@@ -56,6 +56,10 @@ def reject_examples(folder: str, manifest: Manifest, most: int) -> dict[str, lis
 def facts(manifest: Manifest, with_sources: bool = False) -> Iterator[str]:
     if isinstance(manifest, EncodeManifest | PackManifest):
         yield f"for {manifest.model.name} ({manifest.model.family})"
+        if features := next(iter(manifest.model.features.values()), None):
+            yield f"with its encoders' {features.dtype} features in place of the media"
+        if manifest.reference:
+            yield f"with the log-probabilities of {manifest.reference.name}"
     if isinstance(manifest, PackManifest):
         yield from _packing(manifest, with_sources)
     files = manifest.parts + [file for file in manifest.indexes if is_store_file(file.name)]

@@ -51,6 +51,7 @@ def claimed(
                 stage.require_independent(folder.root)
                 if state.manifest:
                     _require_prospect(folder, planned, options)
+            stage.require_able()
             folder.discard_successor()
             working = folder.successor() if _can_stay(folder, stage) else folder
             if state.job and not working.outer:

@@ -27,6 +27,8 @@ from mmprep.jobs.task import Engine, R, Runner, Task
 HEARTBEAT_BYTES = 16
 """Two numbers that the worker keeps current: whether it waits for storage, and its record."""
 POLL_SECONDS = 0.1
+WORKER = "MMPREP_WORKER"
+"""The variable that tells a worker its number, from 0."""
 
 _ENVIRONMENT = {
     "OMP_NUM_THREADS": "1",
@@ -59,12 +61,13 @@ def _interrupts_blocked() -> Iterator[None]:
 
 
 class WatchedWorker:
-    def __init__(self, imports: Sequence[str]) -> None:
+    def __init__(self, imports: Sequence[str], number: int = 0) -> None:
         self.connection, theirs = Pipe()
         with theirs, tempfile.TemporaryFile() as shared, _interrupts_blocked():
             shared.write(bytes(HEARTBEAT_BYTES))
             shared.flush()
             self._heartbeat = memoryview(mmap.mmap(shared.fileno(), HEARTBEAT_BYTES)).cast("q")
+            own = {"PYTHONPATH": os.pathsep.join(sys.path), WORKER: str(number)}
             descriptors = [theirs.fileno(), shared.fileno()]
             self._process = subprocess.Popen(
                 [
@@ -78,7 +81,7 @@ class WatchedWorker:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.DEVNULL,
                 pass_fds=descriptors,
-                env={**os.environ, **_ENVIRONMENT, "PYTHONPATH": os.pathsep.join(sys.path)},
+                env={**os.environ, **_ENVIRONMENT, **own},
             )
         self.restart_clock()
 
@@ -200,7 +203,7 @@ class LocalEngine:
         self._briefed: set[WatchedWorker] = set()
         with ExitStack() as unless_all_start:
             unless_all_start.push(self)
-            self._workers.extend(WatchedWorker(imports) for _ in range(workers))
+            self._workers.extend(WatchedWorker(imports, n) for n in range(workers))
             unless_all_start.pop_all()
 
     def __enter__(self) -> Self:
@@ -272,7 +275,8 @@ class LocalEngine:
     def _replace(self, worker: WatchedWorker) -> None:
         worker.stop()
         self._briefed.discard(worker)
-        self._workers[self._workers.index(worker)] = WatchedWorker(self._imports)
+        number = self._workers.index(worker)
+        self._workers[number] = WatchedWorker(self._imports, number)
 
 
 def _receive(worker: WatchedWorker) -> tuple[str | None, Any]:

@@ -9,7 +9,8 @@ from mmprep.errors import SettingsError
 from mmprep.jobs import machine
 from mmprep.settings import Settings
 
-ENCODE_ONLY = ("time_limit", "memory_limit", "check_disk", "reuse")
+LIMITS = ("time_limit", "memory_limit")
+ENCODE_ONLY = (*LIMITS, "check_disk", "reuse")
 """Only `encode` runs decoders, and writes far more than it reads."""
 _MOST_GIGABYTES = 16
 
@@ -73,7 +74,7 @@ class RunOptions(Settings, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.engine == "in-process":
-            unwatched = ["time_limit", "memory_limit", *["workers"] * (self.workers > 1)]
+            unwatched = [*LIMITS, *["workers"] * (self.workers > 1)]
             self.refuse(dict.fromkeys(unwatched, "--engine in-process, which starts no worker"))
 
     def worker_count(self) -> int:

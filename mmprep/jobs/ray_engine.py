@@ -46,13 +46,14 @@ def _release() -> None:
 
 
 class RayEngine:
-    def __init__(self, workers: int) -> None:
+    def __init__(self, workers: int, wants_gpu: bool = False) -> None:
         """`workers` bounds the tasks that run at once; 0 leaves that to the cluster's CPUs."""
         try:
             import ray
         except ImportError:
             raise SettingsError("--engine ray needs Ray: pip install 'mmprep[ray]'") from None
         self._ray, self._most, self._joined = ray, workers or _QUEUED, not ray.is_initialized()
+        self._wants_gpu = wants_gpu
         self._run, self._runner = uuid.uuid4().hex, None
         if self._joined:
             try:
@@ -74,7 +75,10 @@ class RayEngine:
     ) -> list[Receipt | None]:
         ray = self._ray
         self._runner = self._runner or ray.put(runner)
-        submit = ray.remote(num_cpus=1, max_retries=_RETRIES)(_run_there).remote
+        gpus = int(self._wants_gpu and "GPU" in ray.cluster_resources())
+        # By default Ray ends a process after each task on a GPU, and with it the loaded model.
+        needs = {"num_cpus": 1, "num_gpus": gpus, "max_calls": 0, "max_retries": _RETRIES}
+        submit = ray.remote(**needs)(_run_there).remote
         waiting, running, results = list(reversed(tasks)), dict[Any, Task](), {}
         try:
             while waiting or running:

@@ -61,7 +61,9 @@ def run_trial(
     whole = stage.plan()
     assert whole.sample
     records = min(records, whole.count)
-    plan = replace(whole, parts=whole.sample(records), sample=None, tally=Tally(), growth=None)
+    plan = replace(
+        whole, parts=whole.sample(records), sample=None, tally=Tally(), growth=None, is_trial=True
+    )
     options = RunOptions(engine="in-process", max_rejects=1)
     with _prepared(stage, output, options, progress, plan) as run:
         return run.complete(output, keep_current=False), whole.count / max(records, 1)
@@ -111,13 +113,17 @@ def _prepared(
     progress: Progress | None,
     plan: StagePlan[Any] | None = None,
 ) -> Iterator["_Run[M]"]:
-    started, options, root = time.monotonic(), options or RunOptions(), storage.absolute(output)
+    started, options, root = (
+        time.monotonic(),
+        stage.suited(options or RunOptions()),
+        storage.absolute(output),
+    )
     if storage.file_size(root) is not None:
         raise SettingsError(f"the output {output} is a file; name a folder")
     if plan is None:
         stage.prepare()
         plan = stage.plan()
-    with _engine(options, len(plan.parts), stage.worker_imports) as engine:
+    with _engine(options, len(plan.parts), stage) as engine:
         job = Job.of(stage, root, options)
         stamp = digest([structs.replace(job, versions={}), plan.digest(), __version__])
         folder = OutputFolder.of(root, stage, job, stamp)
@@ -127,14 +133,14 @@ def _prepared(
             stage.recall(b"")  # The files may change before this stage is run again.
 
 
-def _engine(options: RunOptions, parts: int, imports: Sequence[str]) -> Engine:
+def _engine(options: RunOptions, parts: int, stage: Stage[Any, Any]) -> Engine:
     if options.engine == "ray":
         from mmprep.jobs.ray_engine import RayEngine
 
-        return RayEngine(options.workers)
+        return RayEngine(options.workers, stage.wants_gpu)
     if options.engine == "in-process":
         return InProcessEngine()
-    return local_engine(min(options.worker_count(), parts), imports)
+    return local_engine(min(options.worker_count(), parts), stage.worker_imports)
 
 
 @dataclass
@@ -162,7 +168,7 @@ class _Run(Generic[M]):
 
     @cached_property
     def shared(self) -> list[Task]:
-        pieces = self.reuse.shared() if self.plan.sample else ()  # A trial goes without.
+        pieces = self.reuse.shared() if not self.plan.is_trial else ()
         return [Task(f"shared-{i:06d}", work) for i, work in enumerate(pieces)]
 
     def complete(self, name: str, keep_current: bool) -> M:
@@ -199,6 +205,7 @@ class _Run(Generic[M]):
         free = storage.free_bytes(self.folder.root) if growth and self.options.check_disk else None
         trials = []
         if len(pending) == len(self.tasks):
+            self.progress.advise(self.stage.outlook())
             if probed and (trials := self._try(_PROBED)):
                 totals = self._judge([trial.tally for trial in trials], probe=True)
                 self.progress.advise(self.stage.remarks(totals, probe=True))
@@ -264,7 +271,7 @@ class _Run(Generic[M]):
         parts = self.reuse.supplied([task.part for task in pending], made)
         pending = [replace(task, part=part) for task, part in zip(pending, parts, strict=True)]
         total, left = (sum(task.part.count for task in tasks) for tasks in (every, pending))
-        self.progress.start(self.job.stage + what, total, total - left, self.plan.unit)
+        self.progress.start(self.stage.name + what, total, total - left, self.plan.unit)
         try:
             return self.engine.run(self.runner, pending, self.progress.advance)
         except StrictStop as stop:

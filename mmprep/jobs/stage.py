@@ -48,6 +48,8 @@ class StagePlan(Generic[P]):
     facts: dict[str, Any] = field(default_factory=dict)
     """What `finish` needs from planning."""
     growth: Growth | None = None
+    is_trial: bool = False
+    """Whether its parts are only those of a `sample`."""
 
     @property
     def count(self) -> int:
@@ -74,6 +76,23 @@ class Stage(ABC, Generic[P, M]):
     """The names of the files that it writes, as glob patterns."""
     reuses: ClassVar[bool] = False
     """Whether it reads its earlier output, which must then stay until the new one is whole."""
+
+    @property
+    def name(self) -> str:
+        """Of its command."""
+        return self.manifest_type.stage()
+
+    @property
+    def wants_gpu(self) -> bool:
+        return False
+
+    def suited(self, options: RunOptions) -> RunOptions:
+        """With defaults of its own."""
+        return options
+
+    def outlook(self) -> list[str]:
+        """What the user should know before the work starts."""
+        return []
 
     @cached_property
     def worker_imports(self) -> tuple[str, ...]:
@@ -109,6 +128,9 @@ class Stage(ABC, Generic[P, M]):
 
     @abstractmethod
     def run(self, part: P, out: PartOutput) -> None: ...
+
+    def require_able(self) -> None:
+        """A check that is too slow to make unless there is work to do."""
 
     def require_independent(self, output: str) -> None:
         """Raise if it reads something that replacing this earlier output would remove."""

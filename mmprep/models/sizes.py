@@ -27,7 +27,13 @@ def sizes_of(config: Any, media: Mapping[str, Layout], in_tokens: bool) -> Model
 
 def _size(config: Any, *names: str) -> int:
     """The first of these that it has. Where it differs by layer, the mean."""
-    for value in (getattr(config, name, None) for name in names):
+    layers = config.per_layer_config if getattr(config, "is_heterogeneous", False) else [config]
+    for name in names:
+        value = (
+            [getattr(layer, name, None) for layer in layers]
+            if len(layers) > 1
+            else getattr(layers[0], name, None)
+        )
         values: Any = value if isinstance(value, list | tuple) else [value]
         if values and all(isinstance(number, int | float) and number > 0 for number in values):
             return round(sum(values) / len(values))

@@ -85,7 +85,7 @@ class StoredDocument(Record):
             )
             for item in self._media_in(ranges)
         ]
-        document = structs.replace(self.meta.documents[0], turns=turns)
+        document = structs.replace(self.meta.documents[0], turns=turns, reference_logprob=None)
         meta = structs.replace(self.meta, documents=[document], media=media)
         return replace(self, meta=meta, tokens=tokens)
 

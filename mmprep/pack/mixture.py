@@ -6,9 +6,11 @@ from dataclasses import dataclass, replace
 from itertools import chain, count
 from typing import Any, Self
 
+from msgspec import UNSET, UnsetType
+
 from mmprep import storage
 from mmprep.errors import SettingsError
-from mmprep.format.manifest import EncodeManifest, read_manifest, require_whole
+from mmprep.format.manifest import EncodeManifest, ReferenceModel, read_manifest, require_whole
 from mmprep.format.model import ModelInfo
 from mmprep.format.roles import PROMPT, describe_roles, go_together
 from mmprep.sample import MAX_LOSS_WEIGHT
@@ -140,6 +142,20 @@ def require_one_loss(inputs: Sequence[Input]) -> None:
     )
 
 
+def reference_of(inputs: Sequence[Input]) -> ReferenceModel | UnsetType:
+    """The model whose log-probabilities all preference documents have, if there is one."""
+    judged = [source for source in inputs if source.weight and source.manifest.is_judged()]
+    found = {r.digest: (s.folder, r.name) for s in judged if (r := s.manifest.reference)}
+    if len(found) > 1:
+        held = " and ".join(f"{folder} those of {name}" for folder, name in found.values())
+        raise SettingsError(
+            f"the stored log-probabilities are of different references: {held}; precompute both "
+            "with one --model and --dtype"
+        )
+    references = [source.manifest.reference for source in judged]
+    return references[0] if references and all(references) else UNSET
+
+
 def source_names(folders: Sequence[str], given: Sequence[str]) -> list[str]:
     """Where none is given, after the folder.
 
@@ -160,6 +176,11 @@ def require_compatible(models: Sequence[tuple[str, ModelInfo]]) -> None:
     """Given each dataset's name and model. Budgets and templates may differ."""
     first_name, first = models[0]
     for name, other in models[1:]:
+        if first.features != other.features:
+            raise SettingsError(
+                f"{first_name} and {name} do not hold the features of one model; run `mmprep "
+                "precompute --features` on both, with one --model and --dtype, or on neither"
+            )
         for field, what in _MUST_AGREE.items():
             if getattr(first, field) != getattr(other, field):
                 raise SettingsError(

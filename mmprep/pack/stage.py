@@ -49,6 +49,7 @@ from mmprep.pack.document import StoredDocument
 from mmprep.pack.mixture import (
     Input,
     named,
+    reference_of,
     require_compatible,
     require_one_loss,
     source_names,
@@ -100,6 +101,7 @@ class PackStage(Stage[ShardPlan, PackManifest]):
         """For each of `tars`, its input."""
         stated = (source.manifest.model.sizes for source in mixture)
         self._sizes = next((sizes for sizes in stated if sizes), USUAL_SIZES)
+        self._reference = reference_of(mixture)
         self._finder = MediaFinder([source.folder for source in mixture])
         self._links: list[Link] = []
 
@@ -122,6 +124,14 @@ class PackStage(Stage[ShardPlan, PackManifest]):
             "validation": HeldOut(**self._figures(chosen.validation, held)) if held else None,
             "cuts": chosen.cuts,
         }
+        if any(source.manifest.reference for source in self.mixture):
+            why = (
+                "some samples were cut" * bool(chosen.cuts.samples)
+                or "an input has no log-probabilities"
+            )
+            if chosen.cuts.samples or not self._reference:
+                note = f"DPO will need its reference model after all, since {why}"
+                chosen.tally.notes[note] = chosen.cuts.samples or chosen.tally.kept
         return StagePlan(shards, "packs", tally=chosen.tally, facts=facts)
 
     def _figures(self, subset: Subset, packs: PackPlan) -> dict[str, Any]:
@@ -188,7 +198,8 @@ class PackStage(Stage[ShardPlan, PackManifest]):
         sizes, lengths = self._sizes, [document.length for document in documents]
         if self.settings.layout == "packed":  # The padding is computed too, as part of the last.
             lengths[-1] += self.settings.seq_len - sum(lengths)
-        media = (item for document in documents for item in document.media)
+        done = self.model.features
+        media = (item for d in documents for item in d.media if item.kind not in done)
         return sizes.decoder_work(lengths) + sum(map(sizes.encoder_work, media))
 
     def _uses(self, part: ShardPlan) -> bytes:
@@ -240,6 +251,7 @@ class PackStage(Stage[ShardPlan, PackManifest]):
             model=self.model,
             vocabulary=next(filter(None, (s.manifest.vocabulary for s in self.mixture)), None),
             validation=plan.facts["validation"],
+            reference=UNSET if plan.facts["cuts"].samples else self._reference,
         )
 
 

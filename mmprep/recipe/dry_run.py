@@ -2,6 +2,7 @@
 
 import os.path
 import tempfile
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -18,7 +19,7 @@ from mmprep.jobs.status import Status, output_status
 from mmprep.pack.stage import PackStage
 from mmprep.recipe import warnings
 from mmprep.recipe.load import Recipe
-from mmprep.recipe.run import encode_stages
+from mmprep.recipe.run import encode_stages, precompute_stages
 from mmprep.recipe.trial import (
     TrialOutput,
     encoded_bytes,
@@ -69,8 +70,8 @@ class Forecast:
             (s.action, s.stage, s.dataset, "?" if s.size is None else format_bytes(s.size), s.why)
             for s in self.steps
         ]
-        name, size = (max(len(row[column]) for row in rows) for column in (2, 3))
-        lines = [f"{a:7}  {b:6}  {c:{name}}  {d:>{size}}  {e}" for a, b, c, d, e in rows]
+        stage, name, size = (max(len(row[column]) for row in rows) for column in (1, 2, 3))
+        lines = [f"{a:7}  {b:{stage}}  {c:{name}}  {d:>{size}}  {e}" for a, b, c, d, e in rows]
         if all(step.action == "keep" for step in self.steps):
             return "\n".join([*lines, "There is nothing to do."])
         least = "at least" if any(step.size is None for step in self.steps) else "about"
@@ -90,7 +91,8 @@ def forecast(recipe: Recipe) -> Forecast:
         dry_run = _DryRun(recipe, scratch)
         ingests, samples = dry_run.ingests()
         encodes, encoded = dry_run.encodes(ingests, samples)
-        steps = [*ingests, *encodes, dry_run.pack(encoded)]
+        steps = [*ingests, *encodes, *dry_run.precomputes(encodes, encoded)]
+        steps.append(dry_run.pack(encoded))
     folder = recipe.output
     while not storage.is_remote(folder) and not storage.exists(folder):
         folder = os.path.dirname(folder)
@@ -106,6 +108,8 @@ class _DryRun:
         self.recipe, self.scratch, self.remarks = recipe, scratch, list[str]()
         self._changing = list[str]()
         """The datasets whose encoded folders would be written to."""
+        self._growth: dict[str, float] = {}
+        """By encoded folder, the size of its features against that of its media."""
 
     def ingests(self) -> tuple[list[Step], dict[str, TrialOutput]]:
         steps, outputs = [], {}
@@ -166,6 +170,30 @@ class _DryRun:
         )
         return replace(step, beside=round(beside))
 
+    def precomputes(self, encodes: list[Step], encoded: dict[str, TrialOutput]) -> Iterator[Step]:
+        """Current ones take their inputs' places in `encoded`. No weights are loaded."""
+        stages = precompute_stages(
+            self.recipe, {name: made.folder for name, made in encoded.items()}
+        )
+        for dataset, before in zip(self.recipe.datasets, encodes, strict=True):
+            name, folder = dataset.name, dataset.precomputed
+            if (stage := stages.get(name)) is None:
+                continue
+            status, size = _following(folder, "it follows from encode"), None
+            if before.action == "keep":
+                status = output_status(stage, folder, self.recipe.options)
+            if status.action == "keep":
+                encoded[name] = _whole(folder)
+            else:
+                outlook, each = stage.forecast()
+                outlook = outlook.scaled((before.size or 0) / outlook.size(None))
+                lines = outlook.lines(each, stage.settings.reference_logprobs)
+                self.remarks.append(f"precompute of {name}: {'; '.join(lines)}.")
+                self._changing += [name] * (name not in self._changing)
+                size = outlook.size(each)
+                self._growth[encoded[name].folder] = (size - outlook.heads) / max(outlook.media, 1)
+            yield _step("precompute", name, folder, status, size)
+
     def pack(self, encoded: dict[str, TrialOutput]) -> Step:
         recipe = self.recipe
         mixture = [
@@ -180,7 +208,7 @@ class _DryRun:
         else:
             status = output_status(stage, recipe.shards, recipe.options)
         self.remarks += warnings.overlong(mixture, recipe.pack, recipe.options)
-        size = shards_bytes(mixture, recipe.pack) if whole else None
+        size = shards_bytes(mixture, recipe.pack, self._growth) if whole else None
         return _step("pack", "", recipe.shards, status, size)
 
     def _try(self, stage: Stage[Any, Any], name: str, scale: float = 1) -> TrialOutput | None:

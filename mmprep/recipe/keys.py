@@ -13,6 +13,7 @@ from mmprep.ingest.settings import IngestSettings
 from mmprep.jobs.options import RunOptions
 from mmprep.pack.mixture import MAX_WEIGHT
 from mmprep.pack.settings import PackSettings
+from mmprep.precompute.settings import PrecomputeSettings
 from mmprep.recipe.yaml_file import expand
 from mmprep.sample import MAX_LOSS_WEIGHT
 from mmprep.settings import Inapplicable, Settings, refuse_unknown
@@ -91,6 +92,7 @@ Values = dict[type[Settings], dict[str, Any]]
 _STAGES: dict[type[Settings], str] = {
     IngestSettings: "ingest",
     EncodeSettings: "encode",
+    PrecomputeSettings: "precompute",
     PackSettings: "pack",
 }
 
@@ -107,7 +109,9 @@ def _keys(*kinds: type[Settings]) -> Keys:
     return keys
 
 
-TOP_LEVEL = _keys(RecipeSettings, IngestSettings, EncodeSettings, PackSettings, RunOptions)
+TOP_LEVEL = _keys(
+    RecipeSettings, IngestSettings, EncodeSettings, PrecomputeSettings, PackSettings, RunOptions
+)
 PER_DATASET = _keys(DatasetSettings, IngestSettings, EncodeSettings)
 
 

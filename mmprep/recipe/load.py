@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 from msgspec.structs import asdict
@@ -23,6 +23,7 @@ from mmprep.ingest.values import suffix_of
 from mmprep.jobs.options import RunOptions
 from mmprep.pack.mixture import NAME, Input, split_name
 from mmprep.pack.settings import PackSettings
+from mmprep.precompute.settings import PrecomputeSettings
 from mmprep.recipe import listed
 from mmprep.recipe.keys import (
     PER_DATASET,
@@ -51,6 +52,10 @@ class Dataset:
     samples: str
     encoded: str
 
+    @property
+    def precomputed(self) -> str:
+        return storage.join(self.encoded.rpartition("/")[0], "precomputed")
+
     def input(self, encoded: str) -> Input:
         fields = {name: value for name, value in asdict(self.share).items() if name != "files"}
         return Input.open(encoded, name=self.name, **fields)
@@ -62,6 +67,7 @@ class Recipe:
     datasets: list[Dataset]
     pack: PackSettings
     options: RunOptions
+    precompute: PrecomputeSettings = field(default_factory=PrecomputeSettings)
 
     @property
     def shards(self) -> str:
@@ -113,7 +119,18 @@ def load_recipe(path: str, **options: object) -> Recipe:
             for dataset in datasets
         ]
         lists = [_id_file(base, file, names) for file in pack.exclude_ids]
-        return Recipe(output, datasets, pack.replace(exclude_ids=lists), running)
+        frozen = _precompute(_pick(PrecomputeSettings, top), top, base)
+        return Recipe(output, datasets, pack.replace(exclude_ids=lists), running, frozen)
+
+
+def _precompute(settings: PrecomputeSettings, top: Values, base: str) -> PrecomputeSettings:
+    if settings.model == top[EncodeSettings].get("model"):
+        settings = settings.without(["model"])  # Each dataset's own is its default.
+    if not settings.is_asked:
+        lacking = "a recipe without `features` or `reference_logprobs`"
+        settings.refuse(dict.fromkeys(("model", "device", "dtype"), lacking))
+    is_local = settings.model and storage.is_folder(_beside(base, settings.model))
+    return settings.replace(model=_beside(base, settings.model)) if is_local else settings
 
 
 @contextmanager

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator, Mapping
 from functools import cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from mmprep.encode.stage import EncodeStage, load_encoder
 from mmprep.errors import SettingsError
-from mmprep.format.manifest import PackManifest, read_any_manifest
+from mmprep.format.manifest import EncodeManifest, PackManifest, read_any_manifest, read_manifest
 from mmprep.jobs.folder import OutputFolder
 from mmprep.jobs.options import RunOptions
 from mmprep.jobs.progress import Progress
@@ -16,7 +16,10 @@ from mmprep.jobs.status import output_status
 from mmprep.pack.mixture import require_compatible
 from mmprep.pack.stage import PackStage
 from mmprep.recipe.keys import Inheritance
-from mmprep.recipe.load import Recipe, within
+from mmprep.recipe.load import Dataset, Recipe, within
+
+if TYPE_CHECKING:
+    from mmprep.precompute.stage import PrecomputeStage
 
 
 def run_recipe(recipe: Recipe, progress: Progress | None = None) -> PackManifest:
@@ -27,8 +30,13 @@ def run_recipe(recipe: Recipe, progress: Progress | None = None) -> PackManifest
     _run_all({dataset.samples: dataset.ingest for dataset in datasets}, options, progress)
     stages = encode_stages(recipe, {dataset.name: dataset.samples for dataset in datasets})
     _run_all({dataset.encoded: stages[dataset.name] for dataset in datasets}, options, progress)
+    frozen = precompute_stages(recipe, {dataset.name: dataset.encoded for dataset in datasets})
+    _run_all(
+        {d.precomputed: frozen[d.name] for d in datasets if d.name in frozen}, options, progress
+    )
 
-    pack = PackStage([dataset.input(dataset.encoded) for dataset in datasets], recipe.pack)
+    folders = [d.precomputed if d.name in frozen else d.encoded for d in datasets]
+    pack = PackStage(list(map(Dataset.input, datasets, folders)), recipe.pack)
     if (status := output_status(pack, recipe.shards, options)).action == "replace":
         progress.advise([f"packing again, since {status.why}"])
     replacing = options.replace(overwrite=True)
@@ -53,6 +61,31 @@ def encode_stages(recipe: Recipe, samples: Mapping[str, str]) -> dict[str, Encod
     inheritance.require_used()
     if models:
         require_compatible(models)
+    return stages
+
+
+def precompute_stages(recipe: Recipe, encoded: Mapping[str, str]) -> dict[str, "PrecomputeStage"]:
+    """Of the datasets for which `encoded` has a folder, and that have a use for one."""
+    if not (asked := recipe.precompute).is_asked:
+        return {}
+    from mmprep.precompute.stage import PrecomputeStage
+
+    judged = {
+        name: read_manifest(path, EncodeManifest).is_judged() for name, path in encoded.items()
+    }
+    if (
+        asked.reference_logprobs
+        and len(judged) == len(recipe.datasets)
+        and not any(judged.values())
+    ):
+        raise SettingsError(
+            "no dataset has preference pairs or KTO answers; remove `reference_logprobs`"
+        )
+    stages = {}
+    for name, folder in encoded.items():
+        if (settings := asked if judged[name] else asked.without(["reference_logprobs"])).is_asked:
+            with within(f"dataset {name!r}"):
+                stages[name] = PrecomputeStage(folder, settings)
     return stages
 
 

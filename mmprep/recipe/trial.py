@@ -1,7 +1,7 @@
 """Trying a stage on a few records, and from that the bytes of the whole."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -82,12 +82,19 @@ def encoded_bytes(tried: TrialOutput, distinct_share: float) -> float:
     return (heads + (whole - heads) * distinct_share) * tried.scale
 
 
-def shards_bytes(mixture: Sequence[tuple[Input, float]], settings: PackSettings) -> float:
-    """Given each input and its scale. Rows are taken to be full, unless each holds one sample."""
+def shards_bytes(
+    mixture: Sequence[tuple[Input, float]], settings: PackSettings, growth: Mapping[str, float]
+) -> float:
+    """Given each input and its scale. Rows are taken to be full, unless each holds one sample.
+
+    `growth` multiplies the media of some inputs, by their folders.
+    """
     total, weights = 0.0, sum(source.weight for source, _ in mixture if not source.held_out)
     for source, scale in mixture:
         if source.weight:
-            size, tokens = (scale * value for value in _once(source, settings))
+            size, tokens = (
+                scale * value for value in _once(source, settings, growth.get(source.folder, 1))
+            )
             share = settings.validation if source.validation is None else source.validation
             held = 1 if source.held_out else share
             uses = source.weight * (1 - held)
@@ -108,10 +115,12 @@ def lengths_and_sizes(
     return length, size, sum(part.count or 0 for part in every) / len(length)
 
 
-def _once(source: Input, settings: PackSettings) -> tuple[float, float]:
+def _once(source: Input, settings: PackSettings, growth: float) -> tuple[float, float]:
     """The bytes and the tokens of one pass over an input."""
-    column = "head_size" if settings.media == "link" else "size"
-    model, (length, size, scale) = source.manifest.model, lengths_and_sizes(source, column)
+    model, (length, size, scale) = source.manifest.model, lengths_and_sizes(source)
+    if (growth := growth * (settings.media == "copy")) != 1:
+        heads = lengths_and_sizes(source, "head_size")[1]
+        size = heads + (size - heads) * growth
     kept = (length <= settings.seq_len) | (settings.overlong != "reject")
     count, tokens = int(kept.sum()), int(length[kept].sum(dtype=np.int64))
     padded = tokens + count * (settings.align - 1) / 2

@@ -64,6 +64,10 @@ class Writer:
         self.size += len(data)
         self.crc32 = crc32(data, self.crc32)
 
+    def flush(self) -> None:
+        """So that what it has been given can be read."""
+        self._file.flush()
+
     def write_known(self, pieces: Iterable[Bytes], checksum: int) -> None:
         """Append pieces whose joint CRC32 is known."""
         self._count(sum(map(self._file.write, pieces)), checksum)

@@ -15,6 +15,7 @@ from mmprep.format.vocabulary import vocabulary_mismatch
 from mmprep.models.families import FAMILIES, TEXT, family_named
 from mmprep.models.family import tile_comparisons
 from mmprep.models.isolation import batching_of, batching_with, config_of, decoder_of, thinker_of
+from mmprep.stream.features import check_features
 
 
 def check_model(folder: str, info: ModelInfo, model: nn.Module, packed: bool = True) -> None:
@@ -36,6 +37,8 @@ def check_model(folder: str, info: ModelInfo, model: nn.Module, packed: bool = T
             f"{folder} was encoded for {info.name}, and does not fit this model: "
             f"{'; '.join(problems)}. Load that checkpoint, or encode again with this one as --model"
         )
+    if info.features:
+        check_features(folder, info, model)
     batching = batching_with(info, model)
     if packed and batching.obstacle and batching != batching_of(info):
         raise SettingsError(
@@ -114,7 +117,7 @@ def _comparisons(info: ModelInfo, config: Any) -> Iterator[Comparison]:
             yield f"the {kind} placeholder's id", layout.token_id, theirs
         yield from layout.comparisons(kind, config, info.processor.get(kind, {}))
     # A composed model may run a tower at any size, and pool its features in any way.
-    if info.model_type and config is not None:
+    if info.model_type and config is not None and not info.features:
         ours = (family for family in FAMILIES if info.model_type in family.model_types)
         # One of ours may have lent its parts to a type with another config.
         named = [family for family in [family_named(info.family)] if family not in FAMILIES]

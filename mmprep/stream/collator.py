@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from mmprep.errors import SettingsError
+from mmprep.format.layouts.features import NO_TRANSFORM
 from mmprep.format.manifest import LOSS_WEIGHTS
 from mmprep.format.model import NO_CHAT
 from mmprep.format.roles import PROMPT
@@ -26,6 +27,7 @@ from mmprep.stream.batching import (
 )
 from mmprep.stream.dataset import PackedDataset
 from mmprep.stream.documents import BatchDocuments, require_plain, with_shifted_labels
+from mmprep.stream.features import as_arguments, inner_model, stored_features
 from mmprep.stream.generation import CAPTION_DROPOUT, GenerationBatches
 from mmprep.stream.media import EncoderBatch, encoder_batches
 from mmprep.stream.pack import Pack
@@ -91,6 +93,8 @@ class Collator:
         self.split = None if split is None else Split(split, sp_size, sp_rank, ulysses_size)
         self.per_sample, self.dummy_media = mean == "sample", dummy_media
         self.collapse = collapse
+        self._features = stored_features(self.model)
+        self._embeddings = self._require_features(model, media_transform)
         self._transform = None
         if media_transform is not None:
             self._transform = SeededTransform(media_transform, self.model)
@@ -107,6 +111,22 @@ class Collator:
         """Whether documents share a row."""
         self._row_multiple = self._require_alignment(tp_size)
         self._multiple = math.lcm(self.manifest.align, self._row_multiple)
+
+    def _require_features(
+        self, model: nn.Module | None, media_transform: MediaTransform | None
+    ) -> nn.Module | None:
+        """Gives the model's table of embeddings, for shards that hold features."""
+        if not self._features:
+            return None
+        if media_transform is not None:
+            raise SettingsError(NO_TRANSFORM)
+        if self.collapse or self.trainer not in ("hf", "padded"):
+            raise SettingsError(
+                f"{self.folder} holds precomputed features, which only transformers' own models "
+                "take; remove trainer and collapse"
+            )
+        inner = None if model is None else inner_model(model)
+        return None if inner is None else inner.get_input_embeddings()
 
     def _for_generator(
         self, shards: PackedDataset | PackReader, dropout: float | None
@@ -251,7 +271,7 @@ class Collator:
         if self.per_document or self._weighted:
             batch = with_shifted_labels(batch, rank_row)
         if self.per_document:
-            batch["documents"] = BatchDocuments.of(packs, rank_row, batch)
+            batch["documents"] = BatchDocuments.of(packs, rank_row, batch, not self._transform)
         routes, padded = {}, () if self.packed else shown.lengths
         if self.collapse:
             batch["placeholder_lengths"] = row.upload(np.array([n for _, _, n in spans if n]))
@@ -264,7 +284,13 @@ class Collator:
             else:
                 tensors = encoder.tensors(encoder.items, self.device, self.dtype, padded)
             batch |= tensors
-        return batch | {"media_routes": routes} if self.split else batch
+        if not self.split:
+            return as_arguments(batch, self._features, self._embeddings)
+        return (
+            batch
+            | {"media_routes": routes}
+            | ({"features": self._features} if self._features else {})
+        )
 
     def _tokens(self, rank_row: RankRow, packs: Sequence[Pack]) -> dict[str, Any]:
         if not self._batching.encoder_decoder:

@@ -50,11 +50,14 @@ class BatchDocuments(NamedTuple):
     """Shaped like `shift_labels`: whose target each position predicts, or `len(ids)` for none."""
     ranks: int = 1
     """Over which the row is split."""
+    reference_logprobs: Tensor | None = None
+    """Those that `mmprep precompute` stored, if each document that has targets has one."""
 
     @classmethod
     def of(
-        cls, packs: Sequence[Pack], rank_row: RankRow, batch: Mapping[str, Any]
+        cls, packs: Sequence[Pack], rank_row: RankRow, batch: Mapping[str, Any], as_stored: bool
     ) -> "BatchDocuments":
+        """Unless their media is `as_stored`, no stored log-probability holds."""
         row = rank_row.row
         documents = [document for pack in packs for document in pack.record.meta.documents]
         targets = row.targets[: len(documents)]  # Dummy media may follow as one more.
@@ -64,6 +67,10 @@ class BatchDocuments(NamedTuple):
             for wanted in ("chosen", "rejected", "desirable", "undesirable")
         )
         owners = row.upload(np.arange(len(documents)).repeat(targets))
+        stored = [
+            d.reference_logprob if count else 0 for d, count in zip(documents, targets, strict=True)
+        ]
+        known = as_stored and None not in stored
         return cls(
             [document.id for document in documents],
             targets,
@@ -73,6 +80,7 @@ class BatchDocuments(NamedTuple):
             undesirable,
             _at_targets(owners, len(documents), rank_row, batch),
             rank_row.split.size if rank_row.split else 1,
+            row.upload(np.array(stored), torch.float32) if known else None,
         )
 
     def sum(self, values: Tensor, group: "dist.ProcessGroup | None" = None) -> Tensor:

@@ -1,17 +1,22 @@
 """One pack on its way from a shard to the device."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from itertools import accumulate
+from typing import Any, Self
 
 import torch
+from msgspec import structs
+from numpy.typing import NDArray
 from torch import Tensor
 
 from mmprep import storage
 from mmprep.format.layouts.base import DeviceMedia, upload
 from mmprep.format.media_store import MediaFinder
-from mmprep.format.meta import IGNORE, MediaItem, Member
-from mmprep.format.records import Record, read_head_size
+from mmprep.format.meta import IGNORE, MediaItem, Member, Meta
+from mmprep.format.records import Record, media_file, read_head_size
+
+_ALIGN = 64
 
 
 @dataclass(frozen=True)
@@ -52,6 +57,35 @@ class Pack:
             buffer.numpy()[: len(head)] = head.numpy()
             (finder or MediaFinder.beside(shard)).fill(record, buffer.numpy().data)
         return cls(buffer, record, media)
+
+    @classmethod
+    def of(
+        cls,
+        record: Record,
+        tokens: Mapping[str, NDArray[Any]],
+        media: Sequence[Mapping[str, NDArray[Any]]],
+    ) -> Self:
+        """With these token arrays, and these tensors for each of the record's items."""
+        files = [{name: media_file(n, name) for name in tensors} for n, tensors in enumerate(media)]
+        arrays = {f"{name}.npy": array for name, array in tokens.items()}
+        for names, tensors in zip(files, media, strict=True):
+            arrays |= {names[name]: array for name, array in tensors.items()}
+        rooms = (array.nbytes + -array.nbytes % _ALIGN for array in arrays.values())
+        *starts, size = accumulate(rooms, initial=0)
+        buffer, members = torch.empty(size, dtype=torch.uint8), {}
+        for (file, array), start in zip(arrays.items(), starts, strict=True):
+            place = buffer.numpy()[start : start + array.nbytes]
+            place.view(array.dtype).reshape(array.shape)[...] = array
+            # Without a `.npy` header, and it has passed its check.
+            members[file] = Member(file, array.shape, array.dtype.name, array.nbytes, 0)
+        items = [
+            structs.replace(item, members={name: members[file] for name, file in names.items()})
+            for item, names in zip(record.meta.media, files, strict=True)
+        ]
+        meta = Meta(record.meta.documents, items, {name: members[f"{name}.npy"] for name in tokens})
+        return cls(
+            buffer, replace(record, meta=meta, offsets=dict(zip(arrays, starts, strict=True)))
+        )
 
     def pin_memory(self) -> Self:
         """What `DataLoader(pin_memory=True)` calls."""

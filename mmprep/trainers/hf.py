@@ -100,7 +100,7 @@ class TrainsOnPacks(Trainer):  # type: ignore[misc]
         self._collators[key] = Collator(
             dataset,
             trainer="padded" if unfit else "hf",
-            model=self.model if self._try_packing else None,
+            model=self.model if self._try_packing or "audio" in info.features else None,
             device=self.args.device,
             dtype=self.model.dtype,
             dummy_media=self._dummy_media,
@@ -152,7 +152,7 @@ class TrainsOnPacks(Trainer):  # type: ignore[misc]
         args, state = self.args, self.train_dataset.state_dict(steps=0)
         packs = self._train_batch_size * args.gradient_accumulation_steps * args.world_size
         data = {"shards": state["digest"], "subset": state["subset"], "seed": state["seed"]}
-        return data | {"packs per step": packs}
+        return data | {"packs per step": packs, "balance": state.get("balance", 1)}
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         super()._save_optimizer_and_scheduler(output_dir)
@@ -162,7 +162,7 @@ class TrainsOnPacks(Trainer):  # type: ignore[misc]
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         """Trainer skips as many steps as were done, whatever packs those stand for now."""
         if checkpoint and not self.args.ignore_data_skip and Path(checkpoint, _ORDER).exists():
-            saved = json.loads(Path(checkpoint, _ORDER).read_text())
+            saved = {"balance": 1} | json.loads(Path(checkpoint, _ORDER).read_text())
             for name, value in self._order().items():
                 if saved.get(name, value) != value:
                     raise SettingsError(

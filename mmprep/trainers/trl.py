@@ -1,7 +1,8 @@
 """TRL's SFT and DPO trainers, for packs. The losses and the metrics stay TRL's own."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from copy import copy
 from dataclasses import fields, replace
 from functools import wraps
 from importlib.util import find_spec
@@ -23,7 +24,7 @@ if not find_spec("trl"):
     raise ImportError("these trainers need TRL: pip install 'mmprep[trl]'")
 
 from datasets import Dataset
-from trl import DPOTrainer, SFTTrainer
+from trl import DPOConfig, DPOTrainer, SFTTrainer
 
 _OPTIONS = ("dummy_media", "media_transform", "check_model", "try_packing")
 """Those of `PackedTrainer`."""
@@ -38,12 +39,15 @@ _DECIDED = {
     "chat_template_path": "`encode --template` has rendered them",
     "eos_token": "`encode --template` has rendered them",
     "shuffle_dataset": "the dataset's `seed` shuffles them",
-    "precompute_ref_log_probs": "TRL cannot add a column to them",
+    "precompute_ref_log_probs": "only `mmprep precompute --reference-logprobs` can store those",
 }
 """TRL's settings that would have no effect on shards, and why."""
 
 
 class _TrlOnPacks(TrainsOnPacks):
+    _is_stored = False
+    """Whether the reference's log-probabilities come from the shards."""
+
     def __init__(
         self, *args: Any, train_dataset: Any, eval_dataset: Any = None, **kwargs: Any
     ) -> None:
@@ -51,7 +55,7 @@ class _TrlOnPacks(TrainsOnPacks):
             if kwargs.get(name):
                 raise SettingsError(f"packs are rendered and collated by mmprep; remove {name}")
         for config in (*args, kwargs.get("args")):
-            _refuse_decided(config)
+            _refuse_decided(config, self._is_stored)
         options = {name: kwargs.pop(name) for name in _OPTIONS if name in kwargs}
         # TRL takes only a `datasets.Dataset`, and looks at its first row.
         stand_in = Dataset.from_dict({"input_ids": [[0]], "labels": [[0]]})
@@ -75,8 +79,10 @@ class _TrlOnPacks(TrainsOnPacks):
         return super()._prepare_inputs(inputs) | {"lengths": lengths.to(self.args.device)}
 
 
-def _refuse_decided(config: Any) -> None:
+def _refuse_decided(config: Any, is_stored: bool) -> None:
     for field in fields(config) if hasattr(config, "output_dir") else ():
+        if field.name == "precompute_ref_log_probs" and is_stored:
+            continue
         if field.name in _DECIDED and getattr(config, field.name) not in (field.default, None):
             raise SettingsError(
                 f"{field.name} has no effect on shards, since {_DECIDED[field.name]}; remove it"
@@ -130,16 +136,27 @@ class PackedDPOTrainer(_TrlOnPacks, DPOTrainer):  # type: ignore[misc]
 
     The models run on packed rows. TRL sees their outputs as a row for each side of each pair.
     Packs differ in their numbers of pairs, so the loss is the mean over all pairs of a step.
+    Without a `ref_model`, it uses any log-probabilities that `mmprep precompute` has stored.
     """
 
     _per_document = True
     loss_is_scaled_for_ga = True
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
+    def __init__(
+        self, model: Any, ref_model: Any = None, args: Any = None, *more: Any, **kwargs: Any
+    ) -> None:
+        self._is_stored = ref_model is None and _has_reference(args, kwargs)
+        if self._is_stored:
+            # TRL then loads no second model, and looks for the values in each batch.
+            args = copy(args) if args else DPOConfig()
+            args.precompute_ref_log_probs = True
+        super().__init__(model, ref_model, args, *more, **kwargs)
         for wrapped in filter(None, (self.model, self.ref_model)):
             model = self.accelerator.unwrap_model(wrapped, keep_torch_compile=False)
             _add_unpacking(model.get_base_model() if hasattr(model, "get_base_model") else model)
+
+    def _precompute_ref_logps(self, dataset: Any, *_: Any) -> Any:
+        return dataset
 
     def _get_num_items_in_batch(self, batch_samples: list[Any], device: torch.device) -> Any:
         """The pairs of a step, as a mean over the processes, whose gradients are averaged."""
@@ -164,6 +181,14 @@ class PackedDPOTrainer(_TrlOnPacks, DPOTrainer):  # type: ignore[misc]
         targets = _in_rows(torch.ones_like(documents.of_target), documents)
         mask = nn.functional.pad(targets, (1, 0))
         shown = {"input_ids": mask, "completion_mask": mask, "attention_mask": lengths}
+        if self._is_stored:
+            if (stored := documents.reference_logprobs) is None:
+                raise SettingsError(
+                    "these shards lack the reference's log-probabilities that the training shards "
+                    "have; run `mmprep precompute --reference-logprobs` on their samples too"
+                )
+            shown["ref_chosen_logps"] = stored[documents.chosen]
+            shown["ref_rejected_logps"] = stored[documents.rejected]
         with _gathering_any_lengths(self.accelerator):
             mean = super().compute_loss(model, shown | {"packed_batch": batch})
         pairs = len(documents.chosen)
@@ -171,6 +196,21 @@ class PackedDPOTrainer(_TrlOnPacks, DPOTrainer):  # type: ignore[misc]
         total = mean * pairs if pairs else mean.nan_to_num() * 0
         self._add_to_evaluation(total.detach(), pairs)
         return total / (max(pairs, 1) if num_items_in_batch is None else num_items_in_batch)
+
+
+def _has_reference(config: Any, arguments: Mapping[str, Any]) -> bool:
+    """Whether the shards' stored log-probabilities are those that the loss would compute."""
+    held = arguments.get("eval_dataset")
+    datasets = [
+        arguments.get("train_dataset"),
+        *(held.values() if isinstance(held, dict) else [held]),
+    ]
+    manifests = (getattr(dataset, "manifest", None) for dataset in datasets if dataset is not None)
+    models = {manifest and manifest.reference for manifest in manifests}
+    changing = (
+        getattr(config, "sync_ref_model", False) or getattr(config, "ld_alpha", None) is not None
+    )
+    return len(models) == 1 and all(models) and not (changing or arguments.get("media_transform"))
 
 
 def _require_pairs(documents: BatchDocuments, weights: Tensor) -> None:

@@ -43,6 +43,11 @@ def verify(
         raise SettingsError(
             f"{folder} is not encoded yet; give --against-processor the output of encode or pack"
         )
+    if against_processor and encoded and encoded.model.features:
+        raise SettingsError(
+            f"{folder} holds features, which no processor makes; give --against-processor the "
+            "samples that `mmprep precompute` was given"
+        )
     for place in inputs:
         read_any_manifest(place)
 

@@ -1,15 +1,21 @@
 """`PackedDataset(balance=N)`, and the count of operations that it sorts by."""
 
 import copy
+from contextlib import suppress
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
+from transformers import CONFIG_MAPPING
 
 from mmprep import Collator, PackedDataset
 from mmprep.errors import SettingsError
 from mmprep.format.shards import COST
+from mmprep.format.work import USUAL_SIZES
+from mmprep.models.sizes import sizes_of
+from mmprep.models.tried import tried
 from mmprep.stream.balance import BalancedOrder, slowest, steps_to_sort
 from mmprep.stream.order import EpochOrder
 from tests.support.media import write_image
@@ -104,3 +110,15 @@ def test_costs_are_the_operations_that_torch_counts(name, standin, tmp_path):
         decoder, length = dataset.manifest.model.sizes.decoder, batch["input_ids"].shape[1]
         expected = costs[int(one.record.key)] + decoder.pair * length**2 / 2
         assert counter.get_total_flops() / 2 == pytest.approx(expected, rel=0.2)
+
+
+@pytest.mark.long
+@pytest.mark.filterwarnings("ignore")
+def test_every_config_gives_sizes():
+    media = {"image": SimpleNamespace(holds="pictures"), "audio": SimpleNamespace(holds="sound")}
+    found = []
+    for name in tried():
+        with suppress(Exception):  # Some have no defaults.
+            found.append(CONFIG_MAPPING[name]())
+    stated = [sizes_of(config, media, True).decoder != USUAL_SIZES.decoder for config in found]
+    assert sum(stated) > 0.9 * len(found) > 250

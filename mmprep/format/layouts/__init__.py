@@ -10,6 +10,7 @@ from mmprep.format.layouts.base import (
     Panel,
 )
 from mmprep.format.layouts.cross_attended import CrossAttended
+from mmprep.format.layouts.features import Features
 from mmprep.format.layouts.mel_frames import MelFrames
 from mmprep.format.layouts.mel_windows import MelWindows
 from mmprep.format.layouts.patch_sequences import PatchSequences
@@ -21,6 +22,7 @@ __all__ = [
     "LAYOUTS",
     "CrossAttended",
     "DeviceMedia",
+    "Features",
     "HeatMap",
     "Layout",
     "MelFrames",
@@ -39,7 +41,7 @@ __all__ = [
 
 _OURS: tuple[type[Layout], ...] = (
     *(Tiles, Patches, MelWindows, PatchSequences, OmniPatches, MelFrames),
-    *(Processed, ProcessedSound, CrossAttended),
+    *(Processed, ProcessedSound, CrossAttended, Features),
 )
 LAYOUTS = {kind.tag(): kind for kind in _OURS}
 ENTRY_POINTS = "mmprep.layouts"

@@ -1,0 +1,1 @@
+"""Frozen models, run once: the only part of mmprep that loads weights."""
