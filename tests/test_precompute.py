@@ -1,6 +1,7 @@
 """`precompute`: training on what it stores equals training with the frozen models themselves."""
 
 import copy
+import re
 import shutil
 from collections import Counter
 
@@ -13,6 +14,7 @@ from mmprep.errors import SettingsError
 from mmprep.jobs.options import RunOptions
 from mmprep.jobs.progress import Progress
 from mmprep.jobs.run import plan_stage, run_share, run_stage
+from mmprep.precompute.checkpoint import weights_version
 from mmprep.precompute.encoders import Encoders
 from mmprep.precompute.settings import PrecomputeSettings
 from mmprep.precompute.stage import PrecomputeStage
@@ -244,3 +246,8 @@ def test_the_command_with_workers_and_its_report(stored, tmp_path):
     assert (result.returncode, "precompute" in result.stderr) == (0, True), result.stderr
     assert command("inspect", tmp_path / "out", "--html", tmp_path / "page.html").returncode == 0
     assert "The first features" in (tmp_path / "page.html").read_text()
+
+
+def test_a_checkpoint_of_the_hub_is_known_by_its_commit():
+    name, commit = weights_version("HuggingFaceTB/SmolLM2-135M-Instruct")
+    assert re.fullmatch(r"[0-9a-f]{40}", commit), name

@@ -6,6 +6,8 @@ from functools import lru_cache
 from typing import Any
 
 import torch
+import transformers
+from transformers.models.auto import modeling_auto as auto
 
 from mmprep import storage
 from mmprep.errors import SettingsError, cause_of
@@ -17,9 +19,9 @@ from mmprep.models.pretrained import pretrained
 def weights_version(name: str) -> list[object]:
     """Changes with the weights, without loading them."""
     if not storage.is_folder(name):
-        from transformers import AutoConfig
-
-        return [name, pretrained(AutoConfig, name)._commit_hash]
+        pretrained(transformers.AutoConfig, name)  # For its message.
+        snapshot = os.path.dirname(transformers.utils.cached_file(name, "config.json"))
+        return [name, os.path.basename(snapshot)]
     names = storage.names_in(name)
     files = fnmatch.filter(names, "*.safetensors") or fnmatch.filter(names, "*.bin")
     if not files:
@@ -47,9 +49,6 @@ def chosen_device(device: str) -> torch.device:
 @lru_cache(1)
 def load_weights(name: str, version: str, dtype: str) -> Any:
     """The part of it that writes text, on the CPU. Kept, since a recipe's datasets share it."""
-    import transformers
-    from transformers.models.auto import modeling_auto as auto
-
     config = pretrained(transformers.AutoConfig, name)
     tables = auto.MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES, auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
     known = (table[kind] for table in tables if (kind := thinker_of(config).model_type) in table)
