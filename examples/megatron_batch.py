@@ -19,7 +19,12 @@ def main(shards: str) -> None:
         dataset = PackedDataset(shards, seed=0, rank=0, world_size=1, media=stage == 0)
         for cp_rank in range(2):
             collate = Collator(
-                dataset, trainer="megatron", split="zigzag", sp_size=2, sp_rank=cp_rank, tp_size=2
+                dataset,
+                trainer="megatron-core",
+                split="zigzag",
+                sp_size=2,
+                sp_rank=cp_rank,
+                tp_size=2,
             )
             batch = collate(dataset[0])
             params = PackedSeqParams(**batch.pop("packed_seq_params"))

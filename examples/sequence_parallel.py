@@ -2,8 +2,8 @@
 
     torchrun --nproc-per-node 2 examples/sequence_parallel.py SHARDS --split zigzag
 
-Zigzag over W processes needs shards packed with `--align 2W`. The attention here gathers all keys,
-so it serves every split on any device. For long rows, put a ring or Ulysses kernel in its place.
+Zigzag over W processes needs shards packed with `--align 2W`. `--split contiguous` is Ulysses, and
+needs no alignment.
 """
 
 import argparse
@@ -12,25 +12,11 @@ from itertools import islice
 
 import torch
 import torch.distributed as dist
-from torch.distributed.nn.functional import all_gather
-from torch.nn.functional import scaled_dot_product_attention
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
-from transformers import AttentionInterface, AutoModelForImageTextToText
+from transformers import AutoModelForImageTextToText
 
-from mmprep import Collator, PackedDataset, SplitModel, batch_loss
-
-
-def gathered_attention(module, query, key, value, mask, *, token_index, position_ids, **options):
-    key, value = torch.cat(all_gather(torch.stack([key, value])), dim=-2)
-    places = torch.cat(all_gather(token_index[0]))
-    # A token sees itself and the `position_ids` tokens before it: its document so far.
-    distance = token_index.T - places
-    mask = (distance >= 0) & (distance <= position_ids.T)
-    output = scaled_dot_product_attention(
-        query, key, value, mask, scale=options["scaling"], enable_gqa=True
-    )
-    return output.transpose(1, 2), None
+from mmprep import Collator, PackedDataset, SplitModel
 
 
 def main() -> None:
@@ -48,19 +34,15 @@ def main() -> None:
     # One data-parallel rank: all processes read the same packs.
     dataset = PackedDataset(arguments.shards, seed=0)
     collate = Collator(dataset, device=device, split=arguments.split, sp_size=size, sp_rank=rank)
-    AttentionInterface.register("gathered", gathered_attention)
-    stock = AutoModelForImageTextToText.from_pretrained(
-        dataset.manifest.model.name,
-        dtype=torch.float32,
-        attn_implementation={"text_config": "gathered"},
-    )
-    model = DistributedDataParallel(SplitModel(stock).to(device).train())
+    name = dataset.manifest.model.name
+    stock = AutoModelForImageTextToText.from_pretrained(name, dtype=torch.float32)
+    model = DistributedDataParallel(SplitModel(stock, loss_chunks=8).to(device).train())
     optimizer = torch.optim.AdamW(model.parameters(), 2e-5)
 
     loader = DataLoader(dataset, batch_size=None, pin_memory=device != "cpu")
     for step, pack in enumerate(islice(loader, arguments.steps), 1):
-        batch = collate(pack)
-        loss = batch_loss(model(**batch).logits, batch)
+        with torch.autocast("cuda", torch.bfloat16, enabled=device != "cpu"):
+            loss = model(**collate(pack)).loss
         (loss * size).backward()  # DDP averages gradients, and these terms are to be summed.
         optimizer.step()
         optimizer.zero_grad()

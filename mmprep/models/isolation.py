@@ -14,6 +14,13 @@ from mmprep.models.tried import tried
 
 _RECURRENT = ("linear", "mamba", "conv", "recurrent", "hybrid", "ssm")
 """Parts of the names of layer types that carry a state from one token to the next."""
+_LEAKS_UNDER_FLASH = ("gpt_neo",)
+"""Their flash attention is told neither offsets nor positions."""
+_LONGEST = ("max_length_q", "max_length_k")
+WITHHELD = {"llava": _LONGEST, "kimi_k25": (*_LONGEST, "cu_seq_lens_q", "cu_seq_lens_k")}
+"""By type, the keys that a model would hand to its encoder's flash attention too. Without any one
+of the four, flash attention finds the documents in the positions. `make attention` finds these.
+"""
 
 
 def _as_tried(model_type: str) -> Batching:
@@ -78,7 +85,10 @@ def batching_of(info: ModelInfo) -> Batching:
 
 def known_obstacle(config: Any) -> Obstacle | None:
     """For a model that the shards do not name, such as the decoder of a composed one."""
-    obstacle = batching_for(config).obstacle
+    decoder, obstacle = decoder_of(config), batching_for(config).obstacle
+    kernel = str(getattr(decoder, "_attn_implementation", None))
+    if decoder.model_type in _LEAKS_UNDER_FLASH and "flash" in kernel:
+        return "leaks"
     return obstacle if obstacle in ("recurrent", "leaks") else None
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,10 @@ from torch.nn.functional import cross_entropy
 from mmprep.format.batching import PACKED, Batching
 from mmprep.format.meta import IGNORE
 from mmprep.format.model import FRACTION, MROPE_FRACTIONS, ModelInfo
-from mmprep.stream.parallel.splits import Indices, Split
+from mmprep.models.isolation import WITHHELD
+from mmprep.stream.media import EncoderBatch
+from mmprep.stream.parallel.splits import Indices, Split, SplitRow
+from mmprep.stream.preset_batches import PRESET_TRAINERS
 from mmprep.stream.row import Row
 
 _TOKEN_TYPES = {"image": 1, "video": 2, "audio": 3, "speech": 3}
@@ -31,6 +34,10 @@ class RankRow:
     """What the decoder sees. It is `row`, unless that has its placeholders collapsed."""
     batching: Batching = PACKED
     dtype: torch.dtype = torch.float32
+    encoders: Sequence[EncoderBatch] = ()
+    """For a trainer that takes media in a form of its own. One without items is for its dummy."""
+    spans: Sequence[tuple[int, int, int]] = ()
+    """Of the placeholders in `expanded`."""
 
     @cached_property
     def token_index(self) -> Indices:
@@ -107,11 +114,21 @@ def _hf(rank_row: RankRow) -> dict[str, Any]:
         batch[f"max_length_{side}"] = int(np.diff(offsets).max())
     if rank_row.split:
         batch["token_index"] = rank_row.index[None]
+        batch["split_row"] = _split_row(rank_row.row, rank_row.split)
+    else:  # `SplitModel` calls an encoder without them anyway.
+        for key in WITHHELD.get(rank_row.model.model_type, ()):
+            del batch[key]
     if rank_row.batching.masks:
         batch["attention_mask"] = _layer_masks(rank_row)
     if rank_row.batching.obstacle:  # It has passed a trial, and such kernels go by this.
         batch["seq_idx"] = _document_numbers(rank_row.row)[None]
     return batch | more
+
+
+def _split_row(row: Row, split: Split) -> SplitRow:
+    ids = row.tokens["input_ids"]
+    checksum = ids.mul(torch.arange(1, len(ids) + 1, device=ids.device)).sum()
+    return SplitRow(split, tuple(row.padded_lengths), checksum)
 
 
 def _document_numbers(row: Row) -> Tensor:
@@ -189,28 +206,33 @@ def encoder_decoder(rank_row: RankRow, prompts: Sequence[int]) -> dict[str, Any]
     return batch | {"decoder_input_ids": decoder.pop("input_ids")} | decoder
 
 
-def _megatron(rank_row: RankRow) -> dict[str, Any]:
+def _megatron(rank_row: RankRow, for_core: bool = False) -> dict[str, Any]:
     # The offsets go to the decoder's attention, which runs after the features have been inserted.
     row, whole = rank_row.row, rank_row.expanded
-    padded = row.upload(whole.starts(), torch.int32)
-    # TransformerEngine takes two distinct objects to mean that there is padding between documents.
-    real = padded
-    if whole.lengths != whole.padded_lengths:
-        real = row.upload(np.cumsum([0, *whole.lengths]), torch.int32)
+    # Padding counts as part of its document, as in Megatron-LM: for padding between documents,
+    # TransformerEngine has no kernel before sm90.
+    offsets = row.upload(whole.starts(), torch.int32)
     positions = rank_row.mrope_positions if rank_row.model.mrope else row.tokens["position_ids"]
+    if for_core and rank_row.model.mrope and rank_row.split and rank_row.split.size > 1:
+        # Megatron-Core keeps pieces r and 2W-1-r of 2W, and then needs the whole row's, from which
+        # it picks those of each document. So the first W pieces are the row's first half.
+        halves = positions.unflatten(-1, (2, -1)).repeat_interleave(rank_row.split.size, -2)
+        positions = halves.flatten(-2)[:, None]
+    else:
+        positions = rank_row.local(positions)
     batch = {
         "tokens": rank_row.local(row.tokens["input_ids"]),
         "labels": rank_row.local(row.shift_labels()).clamp(min=0),
         "loss_mask": rank_row.local(row.loss_weights(rank_row.per_sample)),
-        "position_ids": rank_row.local(positions),
+        "position_ids": positions,
         **rank_row.family_arrays(rank_row.local),
         # Global, even under a split: TransformerEngine divides them itself.
         "packed_seq_params": {
             "qkv_format": "thd",
-            "cu_seqlens_q": real,
-            "cu_seqlens_kv": real,
-            "cu_seqlens_q_padded": padded,
-            "cu_seqlens_kv_padded": padded,
+            "cu_seqlens_q": offsets,
+            "cu_seqlens_kv": offsets,
+            "cu_seqlens_q_padded": offsets,
+            "cu_seqlens_kv_padded": offsets,
             "max_seqlen_q": max(whole.padded_lengths),
             "max_seqlen_kv": max(whole.padded_lengths),
         },
@@ -223,6 +245,9 @@ TRAINERS: dict[str, Callable[[RankRow], dict[str, Any]]] = {
     "hf": _hf,
     "padded": _padded,
     "megatron": _megatron,
+    "megatron-bridge": _megatron,
+    "megatron-core": partial(_megatron, for_core=True),
+    **PRESET_TRAINERS,
 }
 
 
@@ -238,5 +263,11 @@ def batch_loss(
     if logits.ndim == 3:  # GIT puts those of its image first.
         logits = logits[:, -batch["shift_labels"].shape[-1] :]
     losses = cross_entropy(logits.flatten(0, -2).float(), labels, reduction="none")
+    return weighted_mean(losses, batch, total)
+
+
+def weighted_mean(
+    losses: Tensor, batch: Mapping[str, Any], total: int | Tensor | None = None
+) -> Tensor:
     total = batch["num_items_in_batch"] if total is None else total
-    return losses.mul(batch["loss_weights"].flatten()).sum().div(total + (total == 0))
+    return losses.flatten().mul(batch["loss_weights"].flatten()).sum().div(total + (total == 0))

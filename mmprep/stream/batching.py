@@ -9,6 +9,7 @@ from mmprep.format.manifest import PackManifest
 from mmprep.format.model import ModelInfo
 from mmprep.stream.media import EncoderBatch
 from mmprep.stream.pack import Pack
+from mmprep.stream.preset_batches import PRESET_TRAINERS, is_preset
 
 _WORTH_TRYING = ("untried", "recurrent")
 _KERNELS = (
@@ -26,8 +27,17 @@ def can_pack(
     trial: Callable[[], bool] | None,
 ) -> bool:
     """Warns if rows must be padded, and refuses a split or trainer that cannot serve the model."""
-    name = manifest.model.name
-    if not batching.causal and (split or trainer == "megatron"):
+    name, megatron = manifest.model.name, trainer.startswith("megatron")
+    if preset := PRESET_TRAINERS.get(trainer):
+        preset.require_fit(trainer, manifest.model)
+        if split or tp_size > 1:
+            raise SettingsError(
+                f'trainer="{trainer}" gives whole documents, which that trainer divides itself; '
+                "remove split and tp_size"
+            )
+        return False
+    _warn_of_misreading(manifest.model, trainer, split)
+    if not batching.causal and (split or megatron):
         raise SettingsError(
             f"some tokens of {name} attend to later ones, which neither a split nor Megatron's "
             'kernels allow; remove split, and use trainer="hf"'
@@ -35,12 +45,12 @@ def can_pack(
     if trainer == "padded":
         return False
     # Megatron has its own layers, which take the documents' offsets or refuse them.
-    if trainer == "megatron" and batching.obstacle in (None, "leaks", *_WORTH_TRYING):
+    if megatron and batching.obstacle in (None, "leaks", *_WORTH_TRYING):
         return True
     if not (advice := _advice(manifest, batching, split, trial)):
         return True
     why = f"{name} needs padded rows, since {OBSTACLES[batching.obstacle or 'positions']}; {advice}"
-    if split or tp_size > 1 or trainer == "megatron":
+    if split or tp_size > 1 or megatron:
         raise SettingsError(f'{why}. Or remove split and tp_size, and use trainer="hf"')
     if manifest.layout != "rows":
         warnings.warn(
@@ -49,6 +59,22 @@ def can_pack(
             stacklevel=3,
         )
     return False
+
+
+def _warn_of_misreading(model: ModelInfo, trainer: str, split: bool) -> None:
+    """Batches that suit one consumer, and that another would misread without an error."""
+    if trainer == "megatron" and split and model.mrope:
+        warnings.warn(
+            "these M-RoPE positions are split, as Megatron-Bridge takes them, and Megatron-Core's "
+            'GPTModel would split them again; give trainer="megatron-bridge" or "megatron-core"',
+            stacklevel=4,
+        )
+    if is_preset(model, flamingo := "audio-flamingo-3"):
+        warnings.warn(
+            f'Audio Flamingo\'s own code ignores the sound of a batch for trainer="{trainer}"; '
+            f'unless the model is your own, give trainer="{flamingo}"',
+            stacklevel=4,
+        )
 
 
 def _advice(

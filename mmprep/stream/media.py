@@ -30,6 +30,8 @@ class EncoderBatch:
     items: list[tuple[Pack, MediaItem]]
     """Their spans count the documents of the whole row."""
     transform: SeededTransform | None = None
+    interacting: bool = False
+    """Whether an item's features change with the others of its call."""
 
     @property
     def layout(self) -> Layout:
@@ -67,7 +69,7 @@ class EncoderBatch:
         return [item.meta.block[2] for item in self.layout.dummy(self.kind, torch.device("meta"))]
 
     def _owners(self, ranks: int) -> list[int]:
-        together = self.layout.groups_by_document
+        together = self.layout.groups_by_document or self.interacting
         units = [meta.block[0] if together else i for i, (_, meta) in enumerate(self.items)]
         costs = [0] * (max(units, default=-1) + 1)
         for unit, (_, meta) in zip(units, self.items, strict=True):
@@ -106,7 +108,8 @@ def encoder_batches(
     """One for each that the model has, in the same order on all ranks, with items or without."""
     encoders: dict[str, EncoderBatch] = {}
     for kind, layout in model.media.items():
-        encoders.setdefault(layout.values_key, EncoderBatch(kind, model.media, [], transform))
+        encoder = EncoderBatch(kind, model.media, [], transform, kind in model.alone)
+        encoders.setdefault(layout.values_key, encoder)
     documents = 0
     for pack in packs:
         for item in pack.record.meta.media:

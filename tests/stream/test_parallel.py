@@ -2,6 +2,8 @@
 
 import json
 import re
+from importlib.util import find_spec
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -9,13 +11,16 @@ import torch
 
 from mmprep import Collator, PackedDataset
 from tests.support import tiny
+from tests.support.attention import LAYERS
 from tests.support.checkpoints import BUILDERS
+from tests.support.flash import FLASH
 from tests.support.media import write_image, write_sound, write_video
 from tests.support.pipeline import chat, encoded, pack, read_tars
 from tests.support.processes import python
 
 pytestmark = pytest.mark.slow
 
+RING_FLASH = find_spec("ring_flash_attn")
 SPLITS = [
     *(
         (ranks, split, 1)
@@ -25,6 +30,13 @@ SPLITS = [
     (4, "ring", 2),
     (4, "zigzag", 2),
 ]
+VARIANTS = {
+    "sample": {"mean": "sample"},
+    "sharded": {"fsdp": True},
+    "lean": {"lean": True, "mean": "sample", "split": "contiguous"},
+    "own attention": {"own": True},
+    "loaded with flash": {"name": FLASH},
+}
 FAMILIES = {
     "smolvlm2": ("image video", {"max_tiles": 1, "max_frames": 2}),
     "qwen3_vl": ("image video", {"max_frames": 4}),
@@ -74,14 +86,27 @@ def results(mixed_shards, standin, tmp_path_factory):
     folder, shards, jobs = tmp_path_factory.mktemp("ranks"), str(mixed_shards), []
     text, image, video = numbers = packs_by_media(shards)
 
-    def add(name, ranks, function, **arguments):
+    def add(name, ranks, function, /, **arguments):
         jobs.append({"name": name, "ranks": ranks, "function": function, "arguments": arguments})
 
     for ranks, split, ulysses in SPLITS:
         options = {"numbers": numbers, "split": split, "ulysses": ulysses}
         add(f"{ranks} {split} {ulysses}", ranks, "split_step", shards=shards, **options)
-    add("sample", 2, "split_step", shards=shards, numbers=[text], split="zigzag", mean="sample")
-    add("sharded", 2, "split_step", shards=shards, numbers=numbers, split="zigzag", fsdp=True)
+        options = {"split": split, "ulysses": ulysses}
+        add(f"{ranks} {split} {ulysses} layers", ranks, "attention_errors", **options)
+        if RING_FLASH and split != "contiguous":
+            options["site"] = str(Path(RING_FLASH.origin).parents[1])
+            add(f"{ranks} {split} {ulysses} kernels", ranks, "ring_flash_errors", **options)
+    for name, options in VARIANTS.items():
+        add(
+            name,
+            2,
+            "split_step",
+            shards=shards,
+            **{"numbers": [image], "split": "zigzag"} | options,
+        )
+    lean = {"numbers": numbers, "split": "zigzag", "lean": True}
+    add("sharded and lean", 2, "split_step", shards=shards, fsdp=True, **lean)
     for family in FAMILIES:
         if family in BUILDERS:
             checkpoint = standin(family)
@@ -94,7 +119,8 @@ def results(mixed_shards, standin, tmp_path_factory):
     for wrapper in ("ddp", "fsdp"):
         steps = [[text, image, video, text], [text] * 4]
         add(wrapper, 4, "data_parallel_step", shards=shards, steps=steps, wrapper=wrapper)
-    add("misuse", 2, "misuse", shards=shards)
+    for function in ("misuse", "unsplit_afterwards"):
+        add(function, 2, function, shards=shards)
     for script, flags in (("sequence_parallel.py", ["--steps", "2"]), ("fsdp.py", [])):
         add(script, 2, "example", script=script, arguments=[shards, *flags])
     (folder / "jobs.json").write_text(json.dumps(sorted(jobs, key=lambda job: job["ranks"])))
@@ -117,9 +143,26 @@ def test_a_split_gives_the_unsplit_loss_and_gradients(ranks, split, ulysses, res
     assert met >= {"no media", "an item across ranks", *["no targets"] * (ranks == 4)}
 
 
-@pytest.mark.parametrize("name", ["sample", "sharded", *FAMILIES])
-def test_so_do_the_sample_mean_fsdp_and_other_families(name, results):
+@pytest.mark.parametrize("name", [*VARIANTS, "sharded and lean", *FAMILIES])
+def test_so_do_other_settings_and_families(name, results):
     assert_equal(results[name])
+
+
+@pytest.mark.parametrize(("ranks", "split", "ulysses"), SPLITS)
+def test_every_kind_of_layer_attends_as_under_a_dense_mask(ranks, split, ulysses, results):
+    errors = results[f"{ranks} {split} {ulysses} layers"]
+    assert errors.pop("bfloat16") < 0.03
+    assert errors == pytest.approx(dict.fromkeys(LAYERS.keys() - {"bfloat16"}, 0), abs=1e-10)
+
+
+@pytest.mark.skipif(not RING_FLASH, reason="`make attention` installs it")
+@pytest.mark.parametrize(("ranks", "split", "ulysses"), [s for s in SPLITS if s[1] != "contiguous"])
+def test_so_does_ring_flash_attention_over_a_kernel_for_the_cpu(ranks, split, ulysses, results):
+    assert results[f"{ranks} {split} {ulysses} kernels"] < 2e-3
+
+
+def test_the_model_still_runs_unsplit_afterwards(results):
+    assert results["unsplit_afterwards"] == [0, 0, 0]
 
 
 @pytest.mark.parametrize("wrapper", ["ddp", "fsdp", *(f"{family} ddp" for family in FAMILIES)])
@@ -127,10 +170,19 @@ def test_packs_of_any_media_share_a_step_and_dummies_add_nothing(wrapper, result
     assert_equal(results[wrapper])
 
 
-def test_local_attention_and_a_wrong_rank_are_refused(results):
-    attention, rank = results["misuse"]
-    assert "sees only this rank's tokens" in attention
-    assert "this is rank 0 of 2 in the group, but the collator has sp_rank=1" in rank
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        ("rank", "this is rank 0 of 2 in the group, but the collator has sp_rank=1"),
+        ("packs", "have different packs"),
+        ("key", "has lost its split_row"),
+        ("kernel", "cannot be used: they take float16 or bfloat16"),
+        ("dropout", "has no dropout"),
+        ("bypass", "does not take its attention from"),
+    ],
+)
+def test_what_would_train_wrongly_is_refused(mistake, message, results):
+    assert message in results["misuse"][mistake]
 
 
 @torch.no_grad()

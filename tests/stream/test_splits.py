@@ -2,6 +2,7 @@
 
 from collections import Counter
 from itertools import pairwise
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -105,9 +106,8 @@ def test_megatron_gets_shifted_labels_a_mask_and_global_offsets(size, shards):
     packs = list(dataset)[:3]
     whole = Collator(dataset)(packs)
     padded = whole["cu_seq_lens_q"].tolist()
-    real = [length for pack in packs for length in pack.tokens("seqlens").tolist()]
     following = torch.cat([whole["labels"][0, 1:], torch.tensor([-100])])
-    options = {"trainer": "megatron", "split": "zigzag" if size > 1 else None, "tp_size": 2}
+    options = {"trainer": "megatron-bridge", "split": "zigzag" if size > 1 else None, "tp_size": 2}
     for rank, batch in enumerate(on_ranks(dataset, packs, size, **options)):
         chunks = [torch.arange(a, b).chunk(2 * size) for a, b in pairwise(padded)]
         index = torch.cat([own[i] for own in chunks for i in (rank, -1 - rank)])
@@ -118,10 +118,46 @@ def test_megatron_gets_shifted_labels_a_mask_and_global_offsets(size, shards):
         assert batch["num_items_in_batch"] == (following != -100).sum()
         params = batch["packed_seq_params"]
         for side in ("q", "kv"):
-            assert params[f"cu_seqlens_{side}"].diff().tolist() == real
+            assert params[f"cu_seqlens_{side}"] is params[f"cu_seqlens_{side}_padded"]
             assert params[f"cu_seqlens_{side}_padded"].tolist() == padded
             assert params[f"cu_seqlens_{side}"].dtype == torch.int32
             assert params[f"max_seqlen_{side}"] == whole["max_length_q"]
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:Transformer Engine")
+@pytest.mark.parametrize("size", [1, 2])
+def test_megatron_cores_own_rope_turns_each_token_by_its_position(size, shards, monkeypatch):
+    from megatron.core.models.common.embeddings import rope_utils, rotary_pos_embedding
+
+    tensor = torch.tensor
+    monkeypatch.setattr(torch, "tensor", lambda *a, pin_memory=False, **k: tensor(*a, **k))
+    monkeypatch.setattr(torch.Tensor, "cuda", lambda self, **_: self)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: "cpu")
+    dataset = PackedDataset(shards)
+    packs = list(dataset)[:3]
+    positions = Collator(dataset)(packs)["position_ids"][1:, 0]
+    # One pair of channels for each axis. A vector along the first of each pair shows its angle.
+    angles = positions.T * 100 ** -(torch.arange(3) / 3)
+    expected = torch.cat([angles.cos(), angles.sin()], 1)
+    for rank in range(size):
+        group = SimpleNamespace(size=lambda: size, rank=lambda rank=rank: rank)
+        rope = rotary_pos_embedding.MultimodalRotaryEmbedding(6, 1, False, None, 100, group)
+        split = {"split": "zigzag", "sp_size": size, "sp_rank": rank}
+        batch = Collator(dataset, trainer="megatron-core", **split)(packs)
+        (index,) = batch["token_index"]
+        turned = rope_utils._apply_rotary_pos_emb_thd(
+            tensor([1.0, 1, 1, 0, 0, 0]).expand(len(index), 1, 6),
+            batch["packed_seq_params"]["cu_seqlens_q_padded"],
+            rope(batch["position_ids"], [1, 1, 1]),
+            cp_group=group,
+        )
+        torch.testing.assert_close(turned[:, 0], expected[index], rtol=0, atol=1e-4)
+
+
+def test_megatron_must_say_who_takes_split_mrope_positions(shards):
+    with pytest.warns(UserWarning, match='give trainer="megatron-bridge" or "megatron-core"'):
+        Collator(PackedDataset(shards), trainer="megatron", split="zigzag", sp_size=2)
 
 
 @pytest.mark.parametrize(
@@ -135,6 +171,7 @@ def test_megatron_gets_shifted_labels_a_mask_and_global_offsets(size, shards):
         ({"split": "zigzag", "sp_size": 2, "tp_size": 16}, "--align 4 --seq-len 192"),
         ({"trainer": "megatron", "tp_size": 3}, "tp_size=3 needs .* --seq-len 162"),
         ({"trainer": "megatron", "split": "ring", "sp_size": 2}, 'takes split="zigzag"'),
+        ({"trainer": "megatron-core", "split": "ring", "sp_size": 2}, 'takes split="zigzag"'),
         ({"trainer": "padded", "split": "ring"}, "takes no split"),
         ({"split": "zigzig"}, "did you mean 'zigzag'"),
         ({"sp_size": 2}, "need a split"),

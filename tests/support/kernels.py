@@ -1,4 +1,4 @@
-"""Stand-ins for the sequence-parallel attention kernels, which need GPUs.
+"""A user's own sequence-parallel attention, in the manner of the kernels that need GPUs.
 
 Like the kernels, they know only the offsets and their own convention for where tokens lie. They
 do not look at `token_index` or positions, so wrong offsets or a wrong split give a wrong result.

@@ -8,7 +8,7 @@ import json
 import os
 import runpy
 import sys
-from contextlib import redirect_stdout
+from contextlib import nullcontext, redirect_stdout
 from datetime import timedelta
 from functools import cache
 from io import StringIO
@@ -18,11 +18,15 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 import transformers
+from torch.distributed.fsdp import fully_shard
 from torch.nn.functional import cross_entropy, logsigmoid
 from torch.nn.parallel import DistributedDataParallel
 
 from mmprep import Collator, PackedDataset, SplitModel, batch_loss, document_logprobs
 from mmprep.errors import SettingsError
+from mmprep.stream.parallel import ring
+from tests.support import flash
+from tests.support.attention import attention_errors, ring_flash_errors  # noqa: F401
 from tests.support.kernels import kernel
 from tests.support.processes import EXAMPLES, free_port
 
@@ -76,17 +80,30 @@ def _reference(shards, number, mean):
     return unsplit(PackedDataset(shards), [number], mean)
 
 
-def split_step(shards, numbers, split, ulysses=1, mean="token", fsdp=False):
+def split_step(
+    shards, numbers, split, ulysses=1, mean="token", fsdp=False, own=False, lean=False, name="sdpa"
+):
+    """With the user's `own` attention, or else the stock one of this `name`.
+
+    `lean` is with gradient checkpointing and the chunked loss.
+    """
     rank, size, dataset = dist.get_rank(), dist.get_world_size(), PackedDataset(shards)
     collate = Collator(
         dataset, split=split, sp_size=size, sp_rank=rank, ulysses_size=ulysses, mean=mean
     )
     transformers.AttentionInterface.register("kernel", kernel(split, ulysses))
-    model = SplitModel(load(dataset, attn_implementation={"text_config": "kernel"}))
+    stock = load(dataset, **{"attn_implementation": {"text_config": "kernel"}} if own else {})
+    if not own:
+        stock.config.get_text_config()._attn_implementation = name
+    if lean:
+        stock.train().gradient_checkpointing_enable({"use_reentrant": False})
+    if lean and fsdp:
+        fully_shard(stock.lm_head)
+    model = SplitModel(stock, loss_chunks=3 if lean else None)
     model, results = sharded(model) if fsdp else model, []
     for number in numbers:
-        batch = collate(dataset[number])
-        loss = batch_loss(model(**batch).logits, batch)
+        output = model(**(batch := collate(dataset[number])))
+        loss = output.loss if lean else batch_loss(output.logits, batch)
         (loss * (size if fsdp else 1)).backward()
         grads = gradients(model)
         for tensor in (loss := loss.detach(), *([] if fsdp else grads)):
@@ -148,17 +165,42 @@ def preference_step(shards, split):
 
 
 def misuse(shards):
-    dataset, messages = PackedDataset(shards), []
-    for rank, options in (
-        (dist.get_rank(), {}),
-        (1 - dist.get_rank(), {"attn_implementation": {"text_config": "kernel"}}),
-    ):
-        batch = Collator(dataset, split="ring", sp_size=2, sp_rank=rank)(dataset[0])
+    dataset, rank, messages = PackedDataset(shards), dist.get_rank(), {}
+
+    def attempt(name, sp_rank=rank, pack=0, without=None, change=lambda model: None, **options):
+        batch = Collator(dataset, split="ring", sp_size=2, sp_rank=sp_rank)(dataset[pack])
+        change(model := load(dataset))
         try:
-            SplitModel(load(dataset, **options))(**batch)
+            SplitModel(model, **options)(**{k: v for k, v in batch.items() if k != without})
         except SettingsError as error:
-            messages.append(str(error))
+            messages[name] = str(error)
+
+    def each_attention(**values):
+        layers = lambda model: model.train().model.language_model.layers  # noqa: E731
+        return lambda model: [vars(layer.self_attn).update(values) for layer in layers(model)]
+
+    attempt("rank", sp_rank=1 - rank)
+    attempt("packs", pack=rank)
+    attempt("key", without="split_row")
+    attempt("kernel", kernel="ring-flash-attn")
+    attempt("dropout", change=each_attention(attention_dropout=0.1))
+    attempt("bypass", change=each_attention(forward=lambda hidden_states, **_: (hidden_states, 0)))
     return messages
+
+
+@torch.no_grad()
+def unsplit_afterwards(shards):
+    """How far the stock model's logits are from what they were before a split step."""
+    dataset, changes = PackedDataset(shards), []
+    whole = Collator(dataset)(dataset[0]) | {"labels": None}
+    part = Collator(dataset, split="ring", sp_size=2, sp_rank=dist.get_rank())(dataset[0])
+    for name in ("eager", "sdpa", flash.FLASH):
+        model = load(dataset, attn_implementation="eager" if name == "eager" else "sdpa")
+        with flash.flash_attention(model) if name == flash.FLASH else nullcontext():
+            before = model(**whole, logits_to_keep=32).logits
+            SplitModel(model)(**part, logits_to_keep=1)
+            changes.append((model(**whole, logits_to_keep=32).logits - before).abs().max().item())
+    return changes
 
 
 def example(script, arguments):
@@ -185,6 +227,7 @@ def _rank(rank, size, jobs):
 
 def main(path):
     jobs = json.loads(Path(path).read_text())
+    ring.BLOCK = 24  # So that these short rows have several.
     for job in jobs:
         if shards := job["arguments"].get("shards"):
             model_class(PackedDataset(shards).manifest.model.name)

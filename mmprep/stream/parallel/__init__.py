@@ -1,1 +1,1 @@
-"""Sequence parallelism: each rank's tokens, and the exchange of media features."""
+"""Sequence parallelism: each rank's tokens, the exchange of media features, and the attention."""

@@ -27,6 +27,15 @@ def balance(costs: Sequence[int], ranks: int) -> list[int]:
     return owners
 
 
+def require_rank(rank: int, size: int, group: dist.ProcessGroup | None) -> None:
+    found = (dist.get_rank(group), dist.get_world_size(group)) if dist.is_initialized() else (0, 1)
+    if found != (rank, size):
+        raise SettingsError(
+            f"this is rank {found[0]} of {found[1]} in the group, but the collator has "
+            f"sp_rank={rank}, sp_size={size}; pass the sequence-parallel group"
+        )
+
+
 @dataclass(frozen=True)
 class Route:
     """How the features of one encoder call reach the ranks that hold their tokens."""
@@ -92,15 +101,9 @@ class Route:
             )
         rows = features.index_select(0, self.send)
         if len(self.send_counts) > 1:
-            found = dist.get_rank(group), dist.get_world_size(group)
-            if found != (self.rank, len(self.send_counts)):
-                raise SettingsError(
-                    f"this is rank {found[0]} of {found[1]} in the group, but the collator has "
-                    f"sp_rank={self.rank}, sp_size={len(self.send_counts)}; "
-                    "pass the sequence-parallel group"
-                )
+            require_rank(self.rank, len(self.send_counts), group)
         if not self.stays:
-            rows = _AllToAll.apply(rows, self.send_counts, self.receive_counts, group)
+            rows = AllToAll.apply(rows, self.send_counts, self.receive_counts, group)
         return rows.index_select(0, self.receive_order)
 
     def merge(
@@ -111,7 +114,9 @@ class Route:
         return embeddings.index_copy(1, self.places, rows[None])
 
 
-class _AllToAll(torch.autograd.Function):
+class AllToAll(torch.autograd.Function):
+    """Differentiable. It sends and receives so many entries of the first axis, for each rank."""
+
     @staticmethod
     def forward(ctx: Any, rows: Tensor, sent: list[int], received: list[int], group: Any) -> Tensor:
         ctx.way_back = received, sent, group
@@ -121,4 +126,4 @@ class _AllToAll(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
-        return _AllToAll.apply(gradient, *ctx.way_back), None, None, None
+        return AllToAll.apply(gradient, *ctx.way_back), None, None, None

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from torch import Tensor
 
 from mmprep.errors import SettingsError
 from mmprep.settings import suggest
@@ -67,3 +68,14 @@ class Split:
         first, inner = int(whole[whole <= start][-1]), whole[(start < whole) & (whole < stop)]
         queries, keys = (np.array([edge, *inner, stop]) - edge for edge in (start, first))
         return queries, keys, {"local_k_slice": slice(first, stop)}
+
+
+@dataclass(frozen=True)
+class SplitRow:
+    """What the attention must know of a row. It is on the host, so nothing waits to read it."""
+
+    split: Split
+    lengths: tuple[int, ...]
+    """Of the unsplit row's documents, with their padding."""
+    checksum: Tensor
+    """Of the unsplit row, by which the ranks find out that they were given different packs."""
