@@ -4,6 +4,7 @@ import math
 import os
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -32,6 +33,7 @@ from mmprep.stream.generation import CAPTION_DROPOUT, GenerationBatches
 from mmprep.stream.media import EncoderBatch, encoder_batches
 from mmprep.stream.pack import Pack
 from mmprep.stream.parallel.splits import Split
+from mmprep.stream.preset_batches import PRESET_TRAINERS
 from mmprep.stream.reader import PackReader, StreamedSample
 from mmprep.stream.row import Row, document_targets
 from mmprep.stream.transform import MediaTransform, SeededTransform
@@ -167,7 +169,7 @@ class Collator:
             return
         if self.trainer == "padded":
             raise SettingsError('trainer="padded" takes no split; use trainer="hf"')
-        if self.trainer == "megatron" and (self.split.name, self.split.ulysses) != ("zigzag", 1):
+        if "megatron" in self.trainer and (self.split.name, self.split.ulysses) != ("zigzag", 1):
             raise SettingsError(
                 'Megatron takes split="zigzag" over the whole context-parallel group, '
                 "whatever its cp_comm_type; give that, without ulysses_size"
@@ -267,6 +269,8 @@ class Collator:
         rank_row = RankRow(
             shown, self.model, self.per_sample, self.split, row, self._batching, self.dtype
         )
+        if self.trainer in PRESET_TRAINERS:
+            return TRAINERS[self.trainer](replace(rank_row, encoders=encoders, spans=spans))
         batch = self._tokens(rank_row, packs)
         if self.per_document or self._weighted:
             batch = with_shifted_labels(batch, rank_row)
