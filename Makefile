@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 RECIPES := llava vila longvu qwen2.5-vl internvl nemo-qwen2-vl mindspeed-internvl audio-flamingo-3 vace
 
-.PHONY: install lint quick test long browser demo fuzz bench compare models swift lock schema $(RECIPES)
+.PHONY: install lint quick test long browser demo fuzz bench compare models attention floors swift lock schema $(RECIPES)
 
 install: $(READY)
 
@@ -81,6 +81,21 @@ models: $(READY)
 # Trains with ms-swift, in an environment with its own pins.
 swift: $(READY)
 	$(BIN)/python -m tools.swift
+
+# make attention [ONLY="llava text"]: each packed type under flash attention, and split over ranks.
+# Then the tests of ring-flash-attention's own code, which lies apart.
+attention: $(READY)
+	$(BIN)/pip install --quiet --no-deps --upgrade --target out/model-needs --requirement tools/models-requirements.txt
+	$(BIN)/pip install --quiet --no-deps --upgrade --target out/ring ring-flash-attn==0.1.8
+	OMP_NUM_THREADS=1 PYTHONPATH=out/model-needs $(BIN)/python -m tools.attention $(ONLY)
+	PYTHONPATH=out/ring $(BIN)/pytest -q tests/stream/test_parallel.py -k ring_flash
+
+# make floors [ONLY=tests/media]: the tests, with the lowest versions that pyproject.toml allows.
+floors:
+	$(PYTHON) -m venv out/floors
+	$(PYTHON) tools/floors.py > out/floors/constraints.txt
+	out/floors/bin/pip install --quiet --constraint out/floors/constraints.txt --editable '.[dev]'
+	$(subst $(BIN),out/floors/bin,$(PYTEST)) -m "not long" $(ONLY)
 
 # Pins what is installed. As constraints, the CUDA packages apply only where torch asks for them.
 lock:

@@ -1,0 +1,61 @@
+"""Installed without its dependencies, mmprep refuses what the libraries at hand cannot do."""
+
+from importlib.metadata import PackageNotFoundError
+
+import pytest
+
+from mmprep import PackedDataset
+from mmprep.errors import RunError, SettingsError
+from mmprep.models import requirements
+from mmprep.models.pretrained import pretrained
+from mmprep.stream import compact
+from tests.support.media import write_image
+from tests.support.pipeline import chat, encoded, pack
+
+
+@pytest.fixture
+def installed(monkeypatch):
+    """Fill it with the versions that are to be found."""
+    versions = {}
+
+    def version(name):
+        if name not in versions:
+            raise PackageNotFoundError(name)
+        return versions[name]
+
+    declared = ["av>=17", "simplejpeg>=1.8", "transformers>=5.19", "ray>=2.40; extra == 'ray'"]
+    monkeypatch.setattr(requirements, "requires", lambda _: declared)
+    monkeypatch.setattr(requirements, "version", version)
+    requirements.unmet.cache_clear()
+    yield versions
+    requirements.unmet.cache_clear()
+
+
+@pytest.fixture(scope="module")
+def compact_shards(standin, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("compact")
+    records = [chat([("image", write_image(folder / "a.jpg", 40, 30)), "What?"], "This.")]
+    samples = encoded(folder, records, standin("smolvlm2").quick, store="compact")
+    pack(samples, folder / "shards", seq_len=1024)
+    return folder / "shards"
+
+
+def test_an_older_transformers_loads_no_checkpoint(installed):
+    installed["transformers"] = "5.8.0"
+    with pytest.raises(SettingsError, match=r"needs transformers>=5.19 \(not 5.8.0\)"):
+        pretrained(None, "any")
+
+
+def test_compact_media_needs_its_decoders(compact_shards, installed):
+    installed["av"] = "16.0.0"
+    with pytest.raises(RunError, match=r"av>=17 \(not 16.0.0\), simplejpeg; .* --store decoded"):
+        PackedDataset(compact_shards)[0]
+
+
+def test_and_the_filter_that_it_was_planned_with(compact_shards, monkeypatch):
+    if not compact._has_lanczos():
+        pytest.skip("this torch encodes with the bicubic filter")
+    assert PackedDataset(compact_shards)[0]
+    monkeypatch.setattr(compact, "_has_lanczos", lambda: False)
+    with pytest.raises(RunError, match=r"torch>=2\.12, for its Lanczos"):
+        PackedDataset(compact_shards)[0]
