@@ -13,11 +13,16 @@ from mmprep.chat.tokenizer import Affixes, Tokenizer, splits_at_words
 from mmprep.errors import SettingsError, cause_of
 from mmprep.models.model import Renderer
 from mmprep.models.parts.base import MediaPart
+from mmprep.models.requirements import unmet
 from mmprep.models.settings import ModelSettings
 from mmprep.settings import suggest
 
 
 def pretrained(loader: Any, name: str, flag: str = "--model") -> Any:
+    if lacking := unmet("transformers", "tokenizers"):
+        raise SettingsError(
+            f"loading {name} needs {lacking}; run this where mmprep has its own dependencies"
+        )
     try:
         return loader.from_pretrained(name, trust_remote_code=False)
     except Exception as error:  # A damaged file in the checkpoint can raise anything.

@@ -22,6 +22,11 @@ def _root(url: str) -> str:
 @cache
 def _connected(kind: Any, options: tuple[tuple[str, Any], ...], process: int) -> Any:
     """One for each process, since a connection does not survive a fork."""
+    from fsspec import asyn
+
+    # Before 2025.3.2, as LLaMA-Factory pins it, a child waits forever for its parent's thread.
+    if not hasattr(asyn, "reset_after_fork"):
+        os.register_at_fork(after_in_child=asyn.reset_lock)
     return kind(**dict(options), use_listings_cache=False, skip_instance_cache=True)
 
 
