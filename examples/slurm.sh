@@ -1,22 +1,27 @@
 #!/usr/bin/env bash
-# Runs one stage as a Slurm array of TASKS tasks, then a job that finishes it:
+# Runs one stage as three Slurm jobs: its plan, an array of TASKS tasks, and one that finishes it.
 #
 #   examples/slurm.sh 64 encode samples -o encoded --model HuggingFaceTB/SmolVLM-256M-Instruct
 #
 # Give sbatch the partition, account and time in SBATCH_* variables, and the cores in CPUS.
+# Nothing runs on the login node: even the plan loads the model and decodes samples.
 set -euo pipefail
 tasks=$1
 shift
 
-parts=$(mmprep "$@" --plan)
-tasks=$((parts < tasks ? parts : tasks))
-line=mmprep
+first=mmprep line=mmprep
 for word; do
-    # The plan has acted on this one. The last step would do it again, alone.
-    [ "$word" = --retry-rejects ] || line+=" '${word//\'/\'\\\'\'}'"
+    quoted=" '${word//\'/\'\\\'\'}'"
+    first+=$quoted
+    # The plan acts on this one. The last step would do it again, alone.
+    [ "$word" = --retry-rejects ] || line+=$quoted
 done
 
-array=$(sbatch --parsable --requeue --cpus-per-task="${CPUS:-16}" --array="0-$((tasks - 1))" \
+submit() { sbatch --parsable --kill-on-invalid-dep=yes --cpus-per-task="${CPUS:-16}" "$@"; }
+plan=$(submit --wrap="$first --plan")
+planned=afterok:${plan%%;*}
+# If there are fewer parts than tasks, the other tasks find nothing to do.
+array=$(submit --dependency="$planned" --requeue --array="0-$((tasks - 1))" \
     --wrap="$line --part \$SLURM_ARRAY_TASK_ID/$tasks")
-# After any ending: it also runs the parts that a failed task left.
-sbatch --cpus-per-task="${CPUS:-16}" --dependency="afterany:${array%%;*}" --wrap="$line"
+# After any ending of the array: it also runs the parts that a failed task left.
+submit --dependency="$planned,afterany:${array%%;*}" --wrap="$line"

@@ -27,7 +27,10 @@ def _limits(controller: str, *names: str) -> Iterator[list[int]]:
 def cores() -> int:
     affinity = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     quotas = [*_limits("", "cpu.max"), *_limits("cpu", "cpu.cfs_quota_us", "cpu.cfs_period_us")]
-    return min([affinity or 1, *(math.ceil(quota / span) for quota, span in quotas if quota > 0)])
+    limits = [affinity or 1, *(math.ceil(quota / span) for quota, span in quotas if quota > 0)]
+    # Unless it is set up to bind tasks, Slurm says what it granted only here.
+    granted = os.environ.get("SLURM_CPUS_PER_TASK", "")
+    return min([*limits, int(granted)] if granted.isdecimal() and int(granted) else limits)
 
 
 def booted() -> float:

@@ -20,7 +20,9 @@ pytestmark = pytest.mark.slow
 # Runs the example's tasks side by side, and its last step once they have ended.
 SBATCH = """#!/usr/bin/env bash
 for word; do case $word in --array=*) last=${word##*-};; --wrap=*) line=${word#--wrap=};; esac; done
-if [ -z "$last" ]; then sh -c "$line" >&2; exit; fi
+# The plan is the first job, and nothing has run before it. The others wait for it.
+case $line in *--plan) [ ! -e "$OUT" ];; *) [[ $* = *--dependency=afterok:16* ]];; esac || exit
+if [ -z "$last" ]; then sh -c "$line" >&2 && echo 16; exit; fi
 for i in $(seq 0 "$last"); do SLURM_ARRAY_TASK_ID=$i sh -c "$line" >&2 & tasks="$tasks $!"; done
 for task in $tasks; do wait "$task" || exit; done
 ls "$OUT" > "$OUT.before"

@@ -101,7 +101,10 @@ def test_workers_follow_affinity_and_quotas(membership, files, cores, tmp_path, 
     monkeypatch.setattr(machine, "_GROUPS", tmp_path)
     monkeypatch.setattr(machine, "_MEMBERSHIP", tmp_path / "membership")
     monkeypatch.setattr(machine.os, "sched_getaffinity", lambda _: range(8), raising=False)
+    monkeypatch.delenv("SLURM_CPUS_PER_TASK", raising=False)
     assert RunOptions().worker_count() == cores
+    monkeypatch.setenv("SLURM_CPUS_PER_TASK", "2")
+    assert RunOptions().worker_count() == min(cores, 2)
 
 
 def test_ctrl_c_does_not_reach_a_worker_that_is_starting(tmp_path, capfd):
