@@ -19,7 +19,7 @@ from mmprep.settings import suggest
 
 
 def pretrained(loader: Any, name: str, flag: str = "--model") -> Any:
-    if lacking := unmet("transformers", "tokenizers"):
+    if lacking := unmet("transformers", "tokenizers", "torchvision", "av"):
         raise SettingsError(
             f"loading {name} needs {lacking}; run this where mmprep has its own dependencies"
         )

@@ -1,5 +1,7 @@
 """Installed without its dependencies, mmprep refuses what the libraries at hand cannot do."""
 
+import subprocess
+import sys
 from importlib.metadata import PackageNotFoundError
 
 import pytest
@@ -10,7 +12,7 @@ from mmprep.models import requirements
 from mmprep.models.pretrained import pretrained
 from mmprep.stream import compact
 from tests.support.media import write_image
-from tests.support.pipeline import chat, encoded, pack
+from tests.support.pipeline import ROOT, chat, encoded, pack
 
 
 @pytest.fixture
@@ -40,6 +42,21 @@ def compact_shards(standin, tmp_path_factory):
     return folder / "shards"
 
 
+@pytest.mark.long
+def test_the_readers_list_has_all_that_it_imports():
+    script = (
+        "import sys, torch; from importlib.metadata import packages_distributions as owners\n"
+        "before = set(sys.modules)\n"
+        "from mmprep import Collator, PackedDataset, SplitModel; import mmprep.stream.check\n"
+        "new = {name.partition('.')[0] for name in sys.modules.keys() - before}\n"
+        "print(*(each for name, some in owners().items() if name in new for each in some))"
+    )
+    imported = subprocess.check_output([sys.executable, "-c", script], text=True).lower().split()
+    with_transformers = {"numpy", "tokenizers", "jinja2", "markupsafe", "mmprep"}
+    assert "msgspec" in imported
+    assert set(imported) - with_transformers <= set((ROOT / "reader.txt").read_text().splitlines())
+
+
 def test_an_older_transformers_loads_no_checkpoint(installed):
     installed["transformers"] = "5.8.0"
     with pytest.raises(SettingsError, match=r"needs transformers>=5.19 \(not 5.8.0\)"):
@@ -53,8 +70,6 @@ def test_compact_media_needs_its_decoders(compact_shards, installed):
 
 
 def test_and_the_filter_that_it_was_planned_with(compact_shards, monkeypatch):
-    if not compact._has_lanczos():
-        pytest.skip("this torch encodes with the bicubic filter")
     assert PackedDataset(compact_shards)[0]
     monkeypatch.setattr(compact, "_has_lanczos", lambda: False)
     with pytest.raises(RunError, match=r"torch>=2\.12, for its Lanczos"):
