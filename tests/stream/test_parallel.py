@@ -119,6 +119,7 @@ def results(mixed_shards, standin, tmp_path_factory):
     for wrapper in ("ddp", "fsdp"):
         steps = [[text, image, video, text], [text] * 4]
         add(wrapper, 4, "data_parallel_step", shards=shards, steps=steps, wrapper=wrapper)
+    add("groups", 4, "errors_in_groups")
     for function in ("misuse", "unsplit_afterwards"):
         add(function, 2, function, shards=shards)
     for script, flags in (("sequence_parallel.py", ["--steps", "2"]), ("fsdp.py", [])):
@@ -153,6 +154,10 @@ def test_every_kind_of_layer_attends_as_under_a_dense_mask(ranks, split, ulysses
     errors = results[f"{ranks} {split} {ulysses} layers"]
     assert errors.pop("bfloat16") < 0.03
     assert errors == pytest.approx(dict.fromkeys(LAYERS.keys() - {"bfloat16"}, 0), abs=1e-10)
+
+
+def test_a_group_need_not_be_all_ranks(results):
+    assert max(results["groups"]) < 1e-10
 
 
 @pytest.mark.skipif(not RING_FLASH, reason="`make attention` installs it")

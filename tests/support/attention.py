@@ -40,7 +40,8 @@ def dense(query, key, value, sinks, window, chunk, softcap):
 
 def error(split, ulysses, heads=(2, 1), value_width=8, sinks=False, dtype=torch.float64, **rules):
     """The largest of any rank, in the output or a gradient, relative to the largest value."""
-    split = Split(split, dist.get_world_size(), dist.get_rank(), ulysses)
+    group = rules.get("group")
+    split = Split(split, dist.get_world_size(group), dist.get_rank(group), ulysses)
     index, tokens = split.token_index(LENGTHS)[split.rank], sum(LENGTHS)
     window, chunk, softcap = (rules.get(name) for name in ("window", "chunk", "softcap"))
     torch.manual_seed(0)
@@ -52,18 +53,24 @@ def error(split, ulysses, heads=(2, 1), value_width=8, sinks=False, dtype=torch.
     expected = expected, *torch.autograd.grad(expected, whole + sinks, upstream)
 
     row = SplitRow(split, LENGTHS, torch.zeros(()))
-    attention = SplitAttention(row, None, rules.get("kernel", "auto"), window, chunk)
+    attention = SplitAttention(row, group, rules.get("kernel", "auto"), window, chunk)
     output = attention(*(each[:, index].to(dtype) for each in whole), 0.4, softcap, *sinks)
     placed = torch.zeros_like(upstream)
     placed[:, index] = output.detach().double()
     found = placed, *torch.autograd.grad(output, whole + sinks, upstream[:, index].to(dtype))
-    dist.all_reduce(found := torch.cat([each.flatten() for each in found]))
+    dist.all_reduce(found := torch.cat([each.flatten() for each in found]), group=group)
     expected = torch.cat([each.flatten() for each in expected])
     return ((found - expected).abs().max() / expected.abs().max()).item()
 
 
 def attention_errors(split, ulysses):
     return {name: error(split, ulysses, **layer) for name, layer in LAYERS.items()}
+
+
+def errors_in_groups():
+    """Two groups of two ranks each, whose numbers in the group are not their global ones."""
+    group, _ = dist.new_subgroups_by_enumeration([[0, 2], [1, 3]])
+    return [error(split, 1, group=group) for split in ("zigzag", "contiguous")]
 
 
 def ring_flash_errors(split, ulysses, site):

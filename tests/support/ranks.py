@@ -26,7 +26,7 @@ from mmprep import Collator, PackedDataset, SplitModel, batch_loss, document_log
 from mmprep.errors import SettingsError
 from mmprep.stream.parallel import ring
 from tests.support import flash
-from tests.support.attention import attention_errors, ring_flash_errors  # noqa: F401
+from tests.support.attention import attention_errors, errors_in_groups, ring_flash_errors  # noqa: F401
 from tests.support.kernels import kernel
 from tests.support.processes import EXAMPLES, free_port
 

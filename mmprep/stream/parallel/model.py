@@ -18,7 +18,7 @@ from mmprep.stream.parallel.interface import has_own_attention, split_attention
 from mmprep.stream.parallel.loss import chunked_losses
 from mmprep.stream.parallel.splits import SplitRow
 
-_FOR_THE_LOSS = ("shift_labels", "loss_weights", "num_items_in_batch")
+_FOR_THE_LOSS = ("shift_labels", "loss_weights", "num_items_in_batch", "documents")
 
 
 class ChunkedLoss(NamedTuple):
