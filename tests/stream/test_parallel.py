@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from mmprep import Collator, PackedDataset
+from mmprep import Collator, PackedDataset, api
 from tests.support import tiny
 from tests.support.attention import LAYERS
 from tests.support.checkpoints import BUILDERS
@@ -47,6 +47,7 @@ FAMILIES = {
     "glm4v": ("image", {}),
 }
 """Beside Qwen2.5-VL: the kinds of media, and budgets that keep them small."""
+PRECOMPUTED = ("qwen3_vl", "flamingo")
 
 
 def packs_by_media(shards):
@@ -116,6 +117,20 @@ def results(mixed_shards, standin, tmp_path_factory):
         own = family_shards(checkpoint, folder / family)
         add(family, 2, "split_step", shards=own, numbers=[0, 1], split="zigzag")
         add(f"{family} ddp", 2, "data_parallel_step", shards=own, steps=[[0, 1]], wrapper="ddp")
+    for family in PRECOMPUTED:
+        stored, own = folder / family / "features", folder / family / "stored"
+        api.precompute(
+            folder / family / "encoded",
+            stored,
+            features=True,
+            dtype="float32",
+            quiet=True,
+            engine="in-process",
+        )
+        pack(
+            stored, own, seq_len=PackedDataset(folder / family / "shards").manifest.seq_len, align=4
+        )
+        add(f"{family} stored", 2, "split_step", shards=str(own), numbers=[0], split="zigzag")
     for wrapper in ("ddp", "fsdp"):
         steps = [[text, image, video, text], [text] * 4]
         add(wrapper, 4, "data_parallel_step", shards=shards, steps=steps, wrapper=wrapper)
@@ -144,7 +159,9 @@ def test_a_split_gives_the_unsplit_loss_and_gradients(ranks, split, ulysses, res
     assert met >= {"no media", "an item across ranks", *["no targets"] * (ranks == 4)}
 
 
-@pytest.mark.parametrize("name", [*VARIANTS, "sharded and lean", *FAMILIES])
+@pytest.mark.parametrize(
+    "name", [*VARIANTS, "sharded and lean", *FAMILIES, *(f"{f} stored" for f in PRECOMPUTED)]
+)
 def test_so_do_other_settings_and_families(name, results):
     assert_equal(results[name])
 

@@ -52,7 +52,9 @@ def gradients(model):
 
 def unsplit(dataset, numbers, mean="token"):
     """Loss and gradients of the stock model on these packs as one row, in one process."""
-    model, batch = load(dataset), Collator(dataset)([dataset[n] for n in numbers])
+    model = load(dataset)
+    collate = Collator(dataset, model=model if dataset.manifest.model.features else None)
+    batch = collate([dataset[n] for n in numbers])
     output = model(**batch)
     loss = output.loss
     if mean == "sample":

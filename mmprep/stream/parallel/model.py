@@ -1,6 +1,5 @@
 """A stock transformers model that takes split batches."""
 
-import inspect
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
@@ -10,8 +9,10 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from mmprep.errors import SettingsError
+from mmprep.format.layouts.features import Features
 from mmprep.settings import suggest
 from mmprep.stream.batches import weighted_mean
+from mmprep.stream.features import as_arguments, takes_features
 from mmprep.stream.parallel.attention import KERNELS, SplitAttention
 from mmprep.stream.parallel.exchange import Route, require_rank
 from mmprep.stream.parallel.interface import has_own_attention, split_attention
@@ -59,6 +60,7 @@ class SplitModel(nn.Module):
         *,
         media_routes: dict[str, Route] | None = None,
         split_row: SplitRow | None = None,
+        features: dict[str, Features] | None = None,
         **batch: Any,
     ) -> Any:
         if media_routes is None:
@@ -68,7 +70,11 @@ class SplitModel(nn.Module):
             )
         attention = self._attention(split_row)
         targets = {name: batch.pop(name) for name in _FOR_THE_LOSS if name in batch}
-        forward = partial(self.model, **self._with_features(batch, media_routes))
+        if features:
+            batch = self._with_stored_features(batch, media_routes, features)
+        else:
+            batch = self._with_features(batch, media_routes)
+        forward = partial(self.model, **batch)
         with attention:
             if not self.loss_chunks:
                 return forward()
@@ -111,11 +117,20 @@ class SplitModel(nn.Module):
                 output.deepstack_features = [self._exchange(layer, route) for layer in deep]
         return batch | {"mm_encoder_outputs": encoded} if encoded else batch
 
+    def _with_stored_features(
+        self, batch: dict[str, Any], routes: dict[str, Route], layouts: dict[str, Features]
+    ) -> dict[str, Any]:
+        """Those of `mmprep precompute`, which need no encoder."""
+        for route in routes.values():
+            (key,) = route.keys
+            batch[key] = route.exchange(batch[key], self.group)
+        batch = as_arguments(batch, layouts, self.model.get_input_embeddings())
+        if "mm_encoder_outputs" in batch:
+            self._require_features_argument()
+        return batch
+
     def _require_features_argument(self) -> None:
-        """A model without it would swallow the features, and train on bare placeholders."""
-        # A class's own `forward`, since Liger and others replace that of the outermost instance.
-        forwards = (type(module).forward for module in self.model.modules())
-        if not any("mm_encoder_outputs" in inspect.signature(f).parameters for f in forwards):
+        if not takes_features(self.model):
             raise SettingsError(
                 f"{type(self.model).__name__} takes no mm_encoder_outputs, so it would train "
                 "without its pictures; install transformers 5.18 or newer, or else call its "
