@@ -74,10 +74,8 @@ def test_a_model_that_would_swallow_the_features_is_refused(shards, standin, mon
         SplitModel(model)(**Collator(dataset, split="contiguous")(dataset[0]))
 
 
-def test_wrong_arguments_are_refused(batches):
+def test_wrong_arguments_are_refused():
     with pytest.raises(SettingsError, match="did you mean 'ring-flash-attn'"):
         SplitModel(small("llama"), kernel="ring_flash_attn")
     with pytest.raises(SettingsError, match="at least 1"):
         SplitModel(small("llama"), loss_chunks=0)
-    with pytest.raises(SettingsError, match="a Collator with a split"):
-        SplitModel(small("llama"))(**batches[0])

@@ -29,12 +29,12 @@ _UNSUPPORTED = ("position_bias", "indices", "block_indices", "sinks")
 
 
 @dataclass
-class _Step:
+class _SplitForward:
     attention: SplitAttention
     calls: int = 0
 
 
-_STEP: ContextVar[_Step | None] = ContextVar("split step", default=None)
+_STEP: ContextVar[_SplitForward | None] = ContextVar("split step", default=None)
 
 
 def has_own_attention(config: Any) -> bool:
@@ -52,7 +52,7 @@ def split_attention(config: Any, attention: SplitAttention) -> Iterator[None]:
     if decoder._attn_implementation not in _NAMES.values():
         # The plain attribute would also set it for the encoders, if their configs lie within.
         decoder._attn_implementation_internal = _register(decoder._attn_implementation or "eager")
-    token = _STEP.set(step := _Step(attention))
+    token = _STEP.set(step := _SplitForward(attention))
     try:
         yield
     except (TypeError, AttributeError) as error:

@@ -58,16 +58,11 @@ class SplitModel(nn.Module):
     def forward(
         self,
         *,
-        media_routes: dict[str, Route] | None = None,
+        media_routes: dict[str, Route],
         split_row: SplitRow | None = None,
         features: dict[str, Features] | None = None,
         **batch: Any,
     ) -> Any:
-        if media_routes is None:
-            raise SettingsError(
-                "SplitModel takes the batches of a Collator with a split; "
-                'in one process, give it split="contiguous"'
-            )
         attention = self._attention(split_row)
         targets = {name: batch.pop(name) for name in _FOR_THE_LOSS if name in batch}
         if features:
