@@ -17,6 +17,13 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: item.path.name not in _SLOW)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _cache_of_its_own(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("MMPREP_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
 def _state(model):
     return model.training, [(name, id(p), p._version) for name, p in model.named_parameters()]
 

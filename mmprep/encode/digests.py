@@ -26,7 +26,7 @@ _TEXT_ONLY = {
 """Any setting that is not listed here is taken to change the tensors."""
 _KNOWN_OTHERWISE = {"model", "limit", "seed"}
 _PACKAGE = Path(__file__).parent.parent
-_ENCODING = ("chat", "encode", "format", "generation", "media", "models")
+ENCODING = ("chat", "encode", "format", "generation", "media", "models")
 _LIBRARIES = (
     *("av", "decord", "numpy", "pi-heif", "pillow", "pypdfium2", "scipy", "simplejpeg"),
     *("soundfile", "soxr", "torch", "torchvision", "transformers", "tokenizers", "jinja2", "ftfy"),
@@ -67,7 +67,7 @@ def _code(encoder: "Model | GenerationEncoder") -> list[str]:
         hooks = [*map(type, encoder.media.values()), *encoder.token_arrays.values()]
     modules = {inspect.getmodule(hook) for hook in hooks}
     paths = {Path(file) for module in modules if (file := getattr(module, "__file__", None))}
-    return [code_digest(*_ENCODING), _sources(sorted(p for p in paths if p.is_file()))]
+    return [code_digest(*ENCODING), _sources(sorted(p for p in paths if p.is_file()))]
 
 
 @cache

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable
-from functools import cached_property
+from functools import cached_property, partial
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +11,7 @@ from msgspec import UNSET, structs
 from mmprep import storage
 from mmprep.encode.digests import encoder_digest, media_digests
 from mmprep.encode.lengths import describe
+from mmprep.encode.model_cache import cached
 from mmprep.encode.parts import PartEncoder
 from mmprep.encode.plan import EncodePart, EncodeWork, chosen_rows, plan_encoding
 from mmprep.encode.reuse import EncodeReuse
@@ -51,6 +52,10 @@ FORESEEN = 1000
 
 
 def load_encoder(settings: EncodeSettings) -> "Model | GenerationEncoder":
+    return cached(settings, partial(_load_encoder, settings))
+
+
+def _load_encoder(settings: EncodeSettings) -> "Model | GenerationEncoder":
     if settings.generate:
         from mmprep.generation.load import load_generation_encoder
 

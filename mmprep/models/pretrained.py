@@ -1,7 +1,9 @@
 """Loading with transformers, and taking over its tokenizer: added, reserved and allowed tokens."""
 
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any
 
@@ -17,8 +19,21 @@ from mmprep.models.requirements import unmet
 from mmprep.models.settings import ModelSettings
 from mmprep.settings import suggest
 
+_listener: ContextVar[Callable[[str], object]] = ContextVar("listener", default=str)
+
+
+@contextmanager
+def before_loading(listener: Callable[[str], object]) -> Iterator[None]:
+    """Meanwhile, it is told the name of each checkpoint that is about to be read."""
+    token = _listener.set(listener)
+    try:
+        yield
+    finally:
+        _listener.reset(token)
+
 
 def pretrained(loader: Any, name: str, flag: str = "--model") -> Any:
+    _listener.get()(name)
     if lacking := unmet("transformers", "tokenizers", "torchvision", "av"):
         raise SettingsError(
             f"loading {name} needs {lacking}; run this where mmprep has its own dependencies"
