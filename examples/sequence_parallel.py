@@ -49,6 +49,7 @@ def main() -> None:
         dist.all_reduce(loss := loss.detach())
         if rank == 0:
             print(f"step {step}: loss {loss.item():.4f}", flush=True)
+    del model  # Freed last, DDP would end the gloo group with the GIL held, which can hang.
     dist.destroy_process_group()
 
 
