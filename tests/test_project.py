@@ -52,7 +52,7 @@ def test_whatever_the_package_imports_is_a_dependency_or_an_extra():
     assert {distributions.get(name, name) for name in others} <= listed
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_demo_shows_a_pack_and_a_model_learns_from_it(standin, tmp_path, monkeypatch, capsys):
     shutil.copytree(ROOT / "recipes", tmp_path / "recipes")
     shards = tmp_path / "out" / "demo" / "shards"

@@ -2,6 +2,7 @@
 
 import io
 import shutil
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -22,8 +23,9 @@ CLIP_STD = torch.tensor([0.26862954, 0.26130258, 0.27577711])
 
 def assert_trains_on_the_records(shards, copies, pair=("4", "5")):
     dataset = PackedDataset(shards)
-    batch = Collator(dataset, per_document=True)(list(dataset))  # One record is a pair.
-    targets = batch["shift_labels"][batch["shift_labels"] >= 0]
+    with pytest.warns(UserWarning, match="preference pairs") if pair else nullcontext():
+        batch = Collator(dataset)(list(dataset))
+    targets = batch["labels"][batch["labels"] >= 0]
     text = transformers.AutoTokenizer.from_pretrained(MODEL).decode(targets)
     assert sorted(text.split("<|im_end|>")) == sorted(["", *["Red.", "The blue.", *pair] * copies])
 
@@ -53,7 +55,7 @@ def test_an_older_folder_is_updated_in_its_place(tmp_path):
     folder = shutil.copytree(STORED / "encoded", tmp_path / "encoded")
     settings = {"model": MODEL, "preset": "nemo-qwen2-vl", "max_pixels": 3136}
     encode(STORED / "samples", folder, overwrite=True, **settings)
-    pack(folder, tmp_path / "shards", seq_len=128, mix_roles=True)
+    pack(folder, tmp_path / "shards", seq_len=128)
     assert_trains_on_the_records(tmp_path / "shards", 1)
 
 
@@ -73,7 +75,6 @@ def test_each_output_feeds_the_next_stage(tmp_path):
         [tmp_path / "encoded", STORED / "encoded", STORED / "compact"],
         tmp_path / "shards",
         seq_len=128,
-        mix_roles=True,
     )
     assert_trains_on_the_records(tmp_path / "shards", 3)
 

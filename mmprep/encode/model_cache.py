@@ -27,7 +27,7 @@ _WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".gguf", ".onnx", ".
 _MOST_READ = 256 << 20
 
 
-class _Entry(msgspec.Struct):
+class _KeptModel(msgspec.Struct):
     versions: dict[str, str]
     """Of each checkpoint that was read."""
     model: Any
@@ -43,7 +43,7 @@ def cached(settings: EncodeSettings, load: Callable[[], T]) -> T:
     with suppress(Exception):  # Whatever a file holds, it is only a miss.
         data = path.read_bytes()
         if data.startswith(_seal(path, data[24:])):
-            entry = msgspec.msgpack.decode(data[24:], type=_Entry)
+            entry = msgspec.msgpack.decode(data[24:], type=_KeptModel)
             if all(_version(name) == version for name, version in entry.versions.items()):
                 model: T = from_data(entry.model)
                 with suppress(OSError):
@@ -54,7 +54,7 @@ def cached(settings: EncodeSettings, load: Callable[[], T]) -> T:
     with before_loading(lambda name: name in versions or versions.setdefault(name, _version(name))):
         model = load()
     with suppress(NotPlain, OSError, OverflowError, UnicodeError):
-        data = msgspec.msgpack.encode(_Entry(versions, as_data(model)))
+        data = msgspec.msgpack.encode(_KeptModel(versions, as_data(model)))
         # What follows from a template that prints the date holds only for today.
         if all(versions.values()) and b"strftime_now" not in data:
             _write(path, _seal(path, data) + data)

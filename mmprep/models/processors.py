@@ -26,16 +26,12 @@ def normalisation(processor: Any) -> Normalisation:
 
 def resampling(processor: Any) -> str:
     """The name of the filter that the processor resizes with."""
-    from transformers.utils import is_torchvision_greater_or_equal
-
     name = _RESAMPLING.get(processor.resample)
     if name is None or not processor.do_resize:
         raise SettingsError(
             f"the checkpoint's {type(processor).__name__} must resize with a Lanczos, bilinear or "
             "bicubic filter; set `do_resize` and `resample` in a copy of it"
         )
-    if name == "lanczos" and not is_torchvision_greater_or_equal("0.27"):
-        return "bicubic"  # As the processor itself does.
     return name
 
 

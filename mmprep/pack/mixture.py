@@ -12,7 +12,7 @@ from mmprep import storage
 from mmprep.errors import SettingsError
 from mmprep.format.manifest import EncodeManifest, ReferenceModel, read_manifest, require_whole
 from mmprep.format.model import ModelInfo
-from mmprep.format.roles import PROMPT, describe_roles, go_together
+from mmprep.format.roles import PAIR, PLAIN, PROMPT, describe_roles, go_together
 from mmprep.sample import MAX_LOSS_WEIGHT
 from mmprep.settings import suggest
 
@@ -129,12 +129,20 @@ def with_loss_weights(inputs: Sequence[Input], given: Sequence[str]) -> list[Inp
     return list(by_name.values())
 
 
-def require_one_loss(inputs: Sequence[Input]) -> None:
-    """Prompts have no targets, so they and any other samples can be held out for each other."""
+def require_one_loss(inputs: Sequence[Input]) -> list[str]:
+    """Prompts have no targets, so they and any other samples can be held out for each other.
+
+    Datasets that each have pairs among their plain samples cannot be parted here, and get a remark.
+    """
     used = [(source, source.manifest.document_roles()) for source in inputs if source.weight]
     trained = {role for source, roles in used if not source.held_out for role in roles}
     if go_together(trained) and go_together({r for _, roles in used for r in roles} - {PROMPT}):
-        return
+        return []
+    if all({*roles} == {PLAIN, *PAIR} for _, roles in used):
+        return [
+            "these shards mix preference pairs with plain samples, which the trainers refuse; "
+            "unless your own loss tells them apart, ingest each kind by itself"
+        ]
     held = "; ".join(f"{source.folder} holds {describe_roles(roles)}" for source, roles in used)
     raise SettingsError(
         f"no one loss serves these samples: {held}. Prepare and pack each kind by itself, or add "

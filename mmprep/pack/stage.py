@@ -86,8 +86,7 @@ class PackStage(Stage[ShardPlan, PackManifest]):
             if settings.overlong != "reject":
                 raise SettingsError("generation data is not cut; encode with --model NAME@LENGTH")
             settings = settings.replace(layout="rows")
-        if not settings.mix_roles:
-            require_one_loss(mixture)
+        self._remarks = [] if settings.mix_roles else require_one_loss(mixture)
         self.mixture = with_loss_weights(named(mixture), settings.loss_weight)
         self.settings = settings
         self.lists = read_lists(self.mixture, settings.exclude_ids)
@@ -214,7 +213,7 @@ class PackStage(Stage[ShardPlan, PackManifest]):
         return {} if self._links else reader_indexes(*_by_subset(parts))
 
     def remarks(self, totals: Totals, probe: bool) -> list[str]:
-        return [
+        return self._remarks + [
             f"an update of {source.folder} is unfinished, so these shards hold it as it was before"
             for source in self.mixture
             if OutputFolder(source.folder).successor().job()

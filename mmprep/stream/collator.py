@@ -54,7 +54,8 @@ class Collator:
     on `device`, the collator tries whether it does with its kernels, and packs if so.
 
     For samples that webdataset, wids or Energon stream, `dataset` is the path of their manifest.
-    With `per_document`, a batch says its `documents`, for losses such as DPO's and KTO's.
+    With `per_document`, a batch says its `documents`, for losses such as DPO's and KTO's. Without
+    it, preference pairs get a warning, or with `plain_loss` are refused.
     """
 
     def __init__(
@@ -76,6 +77,7 @@ class Collator:
         media_transform: MediaTransform | None = None,
         model: nn.Module | None = None,
         per_document: bool = False,
+        plain_loss: bool = False,
     ) -> None:
         for name, value, valid in (("trainer", trainer, TRAINERS), ("mean", mean, _MEANS)):
             if value not in valid:
@@ -94,7 +96,7 @@ class Collator:
         self.trainer, self.device, self.dtype = trainer, torch.device(device), dtype
         self.split = None if split is None else Split(split, sp_size, sp_rank, ulysses_size)
         self.per_sample, self.dummy_media = mean == "sample", dummy_media
-        self.collapse = collapse
+        self.collapse, self._plain_loss = collapse, plain_loss
         self._features = stored_features(self.model)
         self._embeddings = self._require_features(model, media_transform)
         self._transform = None
@@ -180,7 +182,9 @@ class Collator:
             held_out = not isinstance(shards, PackReader) and shards.subset == "validation"
             # Prompts have no targets, so they do no harm to the loss of held-out samples.
             roles = self.manifest.roles_in(held_out)
-            require_plain((roles - {PROMPT} or roles) if held_out else roles, self.folder)
+            require_plain(
+                (roles - {PROMPT} or roles) if held_out else roles, self.folder, self._plain_loss
+            )
         takes_weights = self.trainer in ("hf", "padded") or "megatron" in self.trainer
         if (self.per_document or self._weighted) and not takes_weights:
             raise SettingsError(
@@ -238,7 +242,7 @@ class Collator:
         if not self.per_document:
             # Older manifests do not say that they hold pairs.
             roles = {document.role for pack in packs for document in pack.record.meta.documents}
-            require_plain(roles - {PROMPT}, self.folder)
+            require_plain(roles - {PROMPT}, self.folder, self._plain_loss)
         row = Row.join(packs, self.model, self.device)
         if row.weights is not None and not self._weighted:
             raise SettingsError(

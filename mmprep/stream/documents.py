@@ -1,5 +1,6 @@
 """The documents of a batch: their roles in post-training, and their log-probabilities."""
 
+import warnings
 from collections.abc import Container, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -28,10 +29,16 @@ _UNFIT = {
 }
 
 
-def require_plain(roles: Container[str | None], folder: str) -> None:
-    """Refuses documents whose targets are not simply to be learnt."""
+def require_plain(roles: Container[str | None], folder: str, plain_loss: bool) -> None:
+    """Refuses documents whose targets are not simply to be learnt.
+
+    A loop may tell a pair's documents apart by their order, so those only get a warning, unless
+    the loss is known to be plain.
+    """
     for role, problem in _UNFIT.items():
-        if role in roles:
+        if role in roles and role == "rejected" and not plain_loss:
+            warnings.warn(f"{folder} holds {problem}", stacklevel=2)
+        elif role in roles:
             raise SettingsError(f"{folder} holds {problem}")
 
 

@@ -106,6 +106,7 @@ class TrainsOnPacks(Trainer):  # type: ignore[misc]
             dummy_media=self._dummy_media,
             media_transform=self._media_transform if training else None,
             per_document=self._per_document,
+            plain_loss=True,
         )
         self.data_collator = partial(_hold, key)
         drops = self.args.dataloader_drop_last and training

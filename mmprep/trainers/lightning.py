@@ -75,7 +75,7 @@ class PackedDataModule(LightningDataModule):  # type: ignore[misc]
             options["media_transform"] = None
             options.pop("caption_dropout", None)
         device = self.trainer.strategy.root_device
-        self._collators[training] = Collator(dataset, device=device, **options)
+        self._collators[training] = Collator(dataset, device=device, plain_loss=True, **options)
         return _EpochLoader(self, dataset, training)
 
     def train_dataloader(self) -> Any:

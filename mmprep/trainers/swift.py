@@ -31,7 +31,7 @@ def register(name: str, folder: str | os.PathLike[str]) -> None:
             f"{dataset.folder} is for no decoder-only language model, as `swift sft` trains; use "
             "Collator in a loop of your own"
         )
-    Collator(dataset)  # What it refuses is said now, and not in a worker.
+    Collator(dataset, plain_loss=True)  # What it refuses is said now, and not in a worker.
     subsets: dict[str, _SubsetName] = {name: "train"}
     if dataset.manifest.validation:
         subsets[f"{name}-validation"] = "validation"
@@ -49,7 +49,7 @@ def _opened(name: str) -> tuple[PackedDataset, Collator]:
     folder, subset = _REGISTERED[name]
     dataset = PackedDataset(folder, subset=subset, read_ahead=0)
     several = int(os.environ.get("WORLD_SIZE", 1)) > 1
-    return dataset, Collator(dataset, dummy_media=several)
+    return dataset, Collator(dataset, dummy_media=several, plain_loss=True)
 
 
 class _PackNumbers(DatasetLoader):  # type: ignore[misc]

@@ -285,6 +285,7 @@ def test_settings_that_cannot_work_are_refused(settings, message, tmp_path):
 
 @pytest.mark.slow
 @needs_data
+@pytest.mark.long
 def test_real_videos_with_their_still_masks(tmp_path):
     files = {path.name: path for path in (DATA / "vace").rglob("*") if path.is_file()}
     masks = {Image.open(p).size: str(p) for name, p in files.items() if name.endswith(".png")}

@@ -54,6 +54,7 @@ def test_separate_processes_share_the_encoding(stages, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["ingest", "pack"])
+@pytest.mark.long
 def test_the_slurm_example_runs_separate_processes(name, stages, tmp_path):
     (tmp_path / "sbatch").write_text(SBATCH)
     (tmp_path / "sbatch").chmod(0o755)

@@ -18,7 +18,9 @@ pytestmark = pytest.mark.slow
 TRIALS = 16
 
 
-@pytest.mark.parametrize("name", [pytest.param("ingest", marks=pytest.mark.long), "encode", "pack"])
+@pytest.mark.parametrize(
+    "name", [*(pytest.param(n, marks=pytest.mark.long) for n in ("ingest", "encode")), "pack"]
+)
 def test_kills_interrupts_and_full_disks_at_random_moments(name, stages, tmp_path):
     stage, undisturbed = stages[name]
     (tmp_path / "stage").write_bytes(pickle.dumps(stage))
@@ -56,7 +58,10 @@ def has_ended(pid):
 
 
 @pytest.mark.skipif(not os.path.isdir("/proc/self/task"), reason="finds the workers in /proc")
-@pytest.mark.parametrize(("ending", "status"), [(signal.SIGKILL, -9), (signal.SIGINT, 130)])
+@pytest.mark.parametrize(
+    ("ending", "status"),
+    [pytest.param(signal.SIGKILL, -9, marks=pytest.mark.long), (signal.SIGINT, 130)],
+)
 def test_a_command_holds_its_folder_and_its_workers_end_with_it(ending, status, tmp_path):
     records = [{"text": "word " * 20}] * 300
     files = [write_jsonl(tmp_path / f"{i}.jsonl", records) for i in range(40)]

@@ -45,6 +45,7 @@ def test_each_fault_costs_its_own_sample_and_can_be_tried_again(tmp_path):
     assert not (tmp_path / "out" / ".mmprep").exists()
 
 
+@pytest.mark.long
 def test_a_sample_that_passes_the_memory_limit(tmp_path):
     assert run(tmp_path, ["a", "swell", "b"], memory_limit=0.6).counts.kept == 2
     assert "--memory-limit 0.6 GB" in rejects(tmp_path / "out")[0]["message"]

@@ -247,6 +247,7 @@ def test_decord_gives_the_same_frames_or_refuses(tmp_path):
 
 @pytest.mark.slow
 @needs_data
+@pytest.mark.long
 def test_decord_agrees_with_av_on_the_real_videos_that_it_takes():
     pytest.importorskip("decord")
     taken = 0

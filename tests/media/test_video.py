@@ -72,6 +72,7 @@ def test_ordinary_files_are_not_decoded_whole(name, tmp_path, monkeypatch):
 
 @pytest.mark.slow
 @needs_data
+@pytest.mark.long
 def test_real_videos_equal_a_sequential_decode():
     folders = ("torchcodec", "llama-factory/mllm_demo_data", "lhotse/test/fixtures")
     paths = [p for folder in folders for p in (DATA / folder).iterdir() if "rotated" not in p.name]

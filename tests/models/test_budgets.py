@@ -172,7 +172,7 @@ def test_flags_hold_when_a_record_names_another_sampling(standin, video):
     assert (effective["image"]["max_tiles"], effective["video"]["max_frames"]) == (5, 3)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_workers_need_no_transformers(model, image, video, standin):
     preset = load(standin("llava").path, preset="vila", audio_tower=WHISPER)
     models = [preset, *map(model, ["smolvlm2", "qwen3_vl"])]

@@ -31,6 +31,7 @@ def path_of(sweep):
 
 
 @pytest.mark.parametrize("name", ["llava_next", "glm4v", "lfm2_vl", "mllama"])
+@pytest.mark.long
 def test_pixels_take_a_quarter_of_their_bytes(name, swept):
     sweep = swept(name)
     key, (item,) = next((k, v) for k, v in sweep.items.items() if [i.kind for i in v] == ["image"])
@@ -180,6 +181,7 @@ def test_pictures_can_be_augmented_and_shown(swept, tmp_path):
         assert "first thing" in inspect(swept(name).folder, "--id", 2 * (name != "florence2"))
 
 
+@pytest.mark.long
 def test_workers_encode_the_same_and_a_trainer_needs_no_transformers(swept, tmp_path):
     sweep = swept("mistral3")
     result = command(

@@ -35,6 +35,7 @@ def dataset_of(records, folder, **settings):
 
 
 @torch.no_grad()
+@pytest.mark.long
 def test_the_loss_is_that_on_its_own_processors_batch(real, tmp_path):
     processor, model = real
     said = {

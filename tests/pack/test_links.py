@@ -71,6 +71,7 @@ def test_a_mixture_with_cuts_and_the_compact_store(mixed, standin, tmp_path):
     assert_same(batches(tmp_path / "link"), batches(tmp_path / "copy"))
 
 
+@pytest.mark.filterwarnings("ignore:.*preference pairs")
 def test_folders_of_the_first_release_can_be_linked(tmp_path):
     folders = [ROOT / "tests" / "fixtures" / "format-1" / name for name in ("encoded", "compact")]
     for media in ("copy", "link"):
@@ -140,7 +141,7 @@ def test_links_outlast_an_update_until_their_own_media_changes(standin, tmp_path
         batches(tmp_path / "shards")
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_on_object_storage_with_an_update(standin, tmp_path):
     images = [write_image(tmp_path / f"{i}.png", 56, 56, seed=i) for i in range(6)]
     records = [chat([("image", f"{i % 6}.png"), f"Question {i}?"], "That.") for i in range(8)]

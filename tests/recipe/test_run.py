@@ -110,6 +110,7 @@ def test_a_top_level_key_that_one_dataset_rules_out_applies_to_the_others(recipe
 
 
 def test_datasets_with_equal_settings_share_one_loading(recipe, monkeypatch):
+    monkeypatch.setenv("MMPREP_CACHE", "")
     loads, real = [], load.load_model
     monkeypatch.setattr(load, "load_model", lambda *given: loads.append(given) or real(*given))
     path = recipe({"    max_pixels: 13000\n": ""}, MORE)

@@ -68,6 +68,7 @@ def assert_same_batches(folder, reference, workers=0):
         torch.testing.assert_close(Collator(ours)(row), Collator(theirs)(other), atol=0, rtol=0)
 
 
+@pytest.mark.long
 def test_all_stages_and_the_loader_when_connections_drop(s3, local, standin):
     dropped = []
 

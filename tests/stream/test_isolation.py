@@ -104,6 +104,7 @@ def test_a_type_never_seen_is_padded_until_it_passes_a_trial(
     name, packs, swept, tmp_path, monkeypatch
 ):
     known = swept(name)
+    monkeypatch.setenv("MMPREP_CACHE", "")
     monkeypatch.delitem(tried(), name)
     sweep = Sweep(known.info.name, known.model, tmp_path)
     with pytest.warns(UserWarning, match="not been shown.*model="):
@@ -117,6 +118,7 @@ def test_a_trial_finds_image_blocks_that_are_taken_from_another_document(
     swept, tmp_path, monkeypatch
 ):
     known = swept("gemma3")
+    monkeypatch.setenv("MMPREP_CACHE", "")
     monkeypatch.delitem(tried(), "gemma3")
     monkeypatch.setattr("mmprep.models.detect.all_families", list)
     sweep = Sweep(known.info.name, known.model, tmp_path)

@@ -48,6 +48,13 @@ FAMILIES = {
 }
 """Beside Qwen2.5-VL: the kinds of media, and budgets that keep them small."""
 PRECOMPUTED = ("qwen3_vl", "flamingo")
+long = pytest.mark.long
+"""Four ranks, the other families and the examples."""
+SPLIT_CASES = [pytest.param(*split, marks=[long] * (split[0] == 4)) for split in SPLITS]
+
+
+def family_cases(suffix=""):
+    return [pytest.param(f + suffix, marks=[long] * (f not in PRECOMPUTED)) for f in FAMILIES]
 
 
 def packs_by_media(shards):
@@ -83,12 +90,17 @@ def family_shards(standin, folder):
 
 
 @pytest.fixture(scope="module")
-def results(mixed_shards, standin, tmp_path_factory):
+def results(mixed_shards, standin, tmp_path_factory, request):
+    ours = (item for item in request.session.items if item.path == request.path)
+    every = any(item.get_closest_marker("long") for item in ours)
     folder, shards, jobs = tmp_path_factory.mktemp("ranks"), str(mixed_shards), []
     text, image, video = numbers = packs_by_media(shards)
 
     def add(name, ranks, function, /, **arguments):
-        jobs.append({"name": name, "ranks": ranks, "function": function, "arguments": arguments})
+        if every or (ranks == 2 and function != "example"):
+            jobs.append(
+                {"name": name, "ranks": ranks, "function": function, "arguments": arguments}
+            )
 
     for ranks, split, ulysses in SPLITS:
         options = {"numbers": numbers, "split": split, "ulysses": ulysses}
@@ -108,7 +120,7 @@ def results(mixed_shards, standin, tmp_path_factory):
         )
     lean = {"numbers": numbers, "split": "zigzag", "lean": True}
     add("sharded and lean", 2, "split_step", shards=shards, fsdp=True, **lean)
-    for family in FAMILIES:
+    for family in FAMILIES if every else PRECOMPUTED:
         if family in BUILDERS:
             checkpoint = standin(family)
         else:
@@ -151,7 +163,7 @@ def assert_equal(steps):
         assert step["gradient"] < 1e-4
 
 
-@pytest.mark.parametrize(("ranks", "split", "ulysses"), SPLITS)
+@pytest.mark.parametrize(("ranks", "split", "ulysses"), SPLIT_CASES)
 def test_a_split_gives_the_unsplit_loss_and_gradients(ranks, split, ulysses, results):
     steps = results[f"{ranks} {split} {ulysses}"]
     assert_equal(steps)
@@ -160,25 +172,27 @@ def test_a_split_gives_the_unsplit_loss_and_gradients(ranks, split, ulysses, res
 
 
 @pytest.mark.parametrize(
-    "name", [*VARIANTS, "sharded and lean", *FAMILIES, *(f"{f} stored" for f in PRECOMPUTED)]
+    "name", [*VARIANTS, "sharded and lean", *family_cases(), *(f"{f} stored" for f in PRECOMPUTED)]
 )
 def test_so_do_other_settings_and_families(name, results):
     assert_equal(results[name])
 
 
-@pytest.mark.parametrize(("ranks", "split", "ulysses"), SPLITS)
+@pytest.mark.parametrize(("ranks", "split", "ulysses"), SPLIT_CASES)
 def test_every_kind_of_layer_attends_as_under_a_dense_mask(ranks, split, ulysses, results):
     errors = results[f"{ranks} {split} {ulysses} layers"]
     assert errors.pop("bfloat16") < 0.03
     assert errors == pytest.approx(dict.fromkeys(LAYERS.keys() - {"bfloat16"}, 0), abs=1e-10)
 
 
+@long
 def test_a_group_need_not_be_all_ranks(results):
     assert max(results["groups"]) < 1e-10
 
 
 @pytest.mark.skipif(not RING_FLASH, reason="`make attention` installs it")
 @pytest.mark.parametrize(("ranks", "split", "ulysses"), [s for s in SPLITS if s[1] != "contiguous"])
+@long
 def test_so_does_ring_flash_attention_over_a_kernel_for_the_cpu(ranks, split, ulysses, results):
     assert results[f"{ranks} {split} {ulysses} kernels"] < 2e-3
 
@@ -187,7 +201,9 @@ def test_the_model_still_runs_unsplit_afterwards(results):
     assert results["unsplit_afterwards"] == [0, 0, 0]
 
 
-@pytest.mark.parametrize("wrapper", ["ddp", "fsdp", *(f"{family} ddp" for family in FAMILIES)])
+@pytest.mark.parametrize(
+    "wrapper", [*(pytest.param(w, marks=long) for w in ("ddp", "fsdp")), *family_cases(" ddp")]
+)
 def test_packs_of_any_media_share_a_step_and_dummies_add_nothing(wrapper, results):
     assert_equal(results[wrapper])
 
@@ -209,6 +225,7 @@ def test_what_would_train_wrongly_is_refused(mistake, message, results):
 
 @torch.no_grad()
 @pytest.mark.parametrize(("script", "packs"), [("sequence_parallel.py", 1), ("fsdp.py", 2)])
+@long
 def test_the_examples_start_from_the_unsplit_loss(script, packs, results, mixed_shards, standin):
     dataset = PackedDataset(mixed_shards)
     batch = Collator(dataset)([dataset[number] for number in range(packs)])

@@ -73,7 +73,7 @@ def test_pack_mixes_what_no_one_loss_serves_only_when_asked(names, kinds, tmp_pa
 def test_plain_training_refuses_and_names_the_way(name, way, kinds, tmp_path):
     assert "roles" in pack(kinds[name], tmp_path, seq_len=128).requires
     with pytest.raises(SettingsError, match=way):
-        Collator(PackedDataset(tmp_path))
+        Collator(PackedDataset(tmp_path), plain_loss=True)
 
 
 def test_pairs_of_a_release_that_did_not_list_roles_are_refused_too(kinds, tmp_path):
@@ -87,6 +87,8 @@ def test_pairs_of_a_release_that_did_not_list_roles_are_refused_too(kinds, tmp_p
     as_released(tmp_path / "shards")
     dataset = PackedDataset(tmp_path / "shards")
     with pytest.raises(SettingsError, match="PackedDPOTrainer"):
+        Collator(dataset, plain_loss=True)(dataset[0])
+    with pytest.warns(UserWarning, match="would learn their rejected answers"):
         Collator(dataset)(dataset[0])
     as_released(older := shutil.copytree(kinds["pairs"], tmp_path / "older"))
     with pytest.raises(SettingsError, match="--mix-roles"):

@@ -35,6 +35,7 @@ def s3_server():
     """Gives the relay. Its `drops` says, from a request such as `GET /bucket/a`, whether the answer
     is to be cut off. `files` reaches the bucket `bucket` without the relay."""
     import s3fs
+    from moto.moto_api._internal import moto_api_backend
     from moto.server import ThreadedMotoServer
 
     server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
@@ -77,3 +78,4 @@ def s3_server():
             relay.shutdown()
             relay.server_close()
             server.stop()
+            moto_api_backend.reset()  # Its buckets outlive a server.

@@ -36,6 +36,7 @@ def found(uneven, tmp_path_factory):
     return json.loads((folder / "found.json").read_text())
 
 
+@pytest.mark.long
 def test_a_stopped_run_resumes_with_the_remaining_packs_once(found, uneven):
     dataset, order = PackedDataset(uneven, seed=42), []
     for epoch in range(2):
@@ -48,12 +49,14 @@ def test_a_stopped_run_resumes_with_the_remaining_packs_once(found, uneven):
     assert found["drift"] < 1e-6
 
 
+@pytest.mark.long
 def test_accumulated_steps_give_the_gradient_of_one_batch(found):
     assert found["step"]["loss"] < 1e-5
     assert found["step"]["gradient"] < 1e-4
 
 
 @pytest.mark.parametrize("subset", ["train", "validation"])
+@pytest.mark.long
 def test_evaluation_gives_the_mean_over_all_targets(subset, found):
     loss, expected = found[subset]
     assert loss == pytest.approx(expected, rel=1e-5)
@@ -127,6 +130,7 @@ def test_without_accelerate_the_extra_is_named(monkeypatch):
         runpy.run_path(inspect.getfile(PackedTrainer))
 
 
+@pytest.mark.long
 def test_the_example_tunes_adapters_alone_and_answers_for_each_source(standin, tmp_path, capsys):
     own, image = standin("idefics3"), write_image(tmp_path / "a.png", 60, 60)
     records = [chat([("image", image), "Colour?"], "<red>.", id="x"), chat("2+2?", "4", id="y")]
