@@ -1,16 +1,21 @@
 """Reading the documents that a part takes over from the finished output."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import islice
 from typing import Any
+
+import pyarrow as pa
 
 from mmprep import storage
 from mmprep.encode.plan import Supplies
 from mmprep.errors import RunError
 from mmprep.format.encoded import EncodedDocument
-from mmprep.sample import Origin
+from mmprep.format.measures import ITEM_COLUMNS, ROW_GROUP, ItemMeasures, items_in, measures_name
+from mmprep.format.tables import open_table
+from mmprep.sample import Sample
 
 _MOST_READ = 16 << 20
 
@@ -20,14 +25,20 @@ class EarlierSample:
     rows: list[dict[str, Any]]
     """Of the index, for its documents."""
     heads: list[memoryview]
+    measures: Callable[[int, int], list[ItemMeasures]]
+    """Reads those of a part's row."""
 
-    def documents(self, origin: Origin) -> list[EncodedDocument] | None:
+    def documents(self, origin: Sample) -> list[EncodedDocument] | None:
         """None if one is damaged, or is not what its index lists."""
-        with suppress(RunError):
-            return [
+        with suppress(RunError, FileNotFoundError):
+            documents = [
                 EncodedDocument.again(head, row, origin)
                 for head, row in zip(self.heads, self.rows, strict=True)
             ]
+            if any(origin.media()):
+                first = self.rows[0]
+                documents[0].measures.extend(self.measures(first["part"], first["row"]))
+            return documents
         return None
 
 
@@ -45,11 +56,20 @@ def earlier_samples(supplies: Supplies, count: int) -> Iterator[EarlierSample | 
             data = memoryview(storage.read_range(supplies.tars[run[0]["part"]], start, size))
         return [data[row["offset"] - start :][: row["head_size"]] for row in run]
 
+    @lru_cache(64)
+    def group(part: int, number: int) -> pa.Table:
+        folder, _, name = supplies.tars[part].rpartition("/")
+        with open_table(storage.join(folder, measures_name(name))) as file:
+            return file.read_row_group(number, ITEM_COLUMNS, use_threads=False)
+
+    def measures(part: int, row: int) -> list[ItemMeasures]:
+        return items_in(group(part, row // ROW_GROUP), row % ROW_GROUP)
+
     runs = storage.each(read, _adjacent(rows), next(iter(supplies.tars.values())))
     heads, listed = (head for run in runs for head in run), iter(rows)
     for documents in supplies.counts.tolist():
         own = list(islice(listed, documents))
-        yield EarlierSample(own, list(islice(heads, documents))) if own else None
+        yield EarlierSample(own, list(islice(heads, documents)), measures) if own else None
 
 
 def _adjacent(rows: Sequence[dict[str, Any]]) -> Iterator[Sequence[dict[str, Any]]]:

@@ -32,7 +32,8 @@ def encode_exchange(
         )
     question, answer = _texts(turns, sample, model)
     ((number, context),) = media.contexts(turns).items()
-    asked = exchange.ask(media.part(number), media.media[number], question, sample.extra, context)
+    with media.decoding(number) as item:
+        asked = exchange.ask(media.part(number), item, question, sample.extra, context)
     start = list(exchange.start_for(answer, asked.start))
     if not start and _runs_on(question, answer, asked.ids, model):
         answer = " " + answer

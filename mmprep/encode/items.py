@@ -10,6 +10,7 @@ import numpy as np
 from msgspec import Struct
 
 from mmprep.format.compact import Steps
+from mmprep.format.measures import ItemMeasures
 from mmprep.format.meta import MediaItem
 from mmprep.media.orientation import Orientation
 from mmprep.models.parts.base import Context, EncodedMedia
@@ -43,6 +44,8 @@ class ItemRecord(Struct, array_like=True):
     shapes: dict[str, tuple[int, ...]]
     token_values: dict[str, dict[int, int]]
     sound: "ItemRecord | None"
+    measures: ItemMeasures | None = None
+    """A video's own sound has none."""
 
     @classmethod
     def of(cls, encoded: EncodedMedia, item: MediaItem, sound: "ItemRecord | None") -> Self:

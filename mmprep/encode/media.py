@@ -1,6 +1,7 @@
 """A sample's media: numbered once, then encoded with what each needs to know of the others."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from itertools import count
 from typing import Any
@@ -13,13 +14,15 @@ from mmprep.encode.items import ItemRecord, StoredMedia, variants, watching
 from mmprep.errors import BadSample, SettingsError
 from mmprep.format.compact import DecodeRecipe
 from mmprep.format.identity import seed_of
+from mmprep.format.measures import ItemMeasures
 from mmprep.format.meta import Mark, MediaItem, Span
 from mmprep.media.cache import MediaCache
+from mmprep.media.meter import measuring
 from mmprep.media.source import name_of, reference_of
 from mmprep.models.budgets import checked_budgets, count_budgets, record_budgets, wrong_budget
 from mmprep.models.model import Model
 from mmprep.models.parts.base import Context, EncodedMedia, MediaPart
-from mmprep.sample import Box, Image, Media, Part, Points, Sample, Text, Turn
+from mmprep.sample import Box, Image, Media, Part, Points, Sample, Text, Turn, Video
 
 MAX_SAMPLE_BYTES = 4 << 30
 """Of all the stored media of one sample."""
@@ -49,6 +52,7 @@ class SampleMedia:
         self._seed = f"{seed} {seed_of(sample)}" if self.media else ""
         self._done: dict[str, list[EncodedMedia]] = {}
         self._held: dict[int, Media] = {}
+        self._measures: dict[int, ItemMeasures | None] = {}
         self._bytes = 0
 
     def numbered(self, sample: Sample) -> Sample:
@@ -66,6 +70,18 @@ class SampleMedia:
             )
 
         return sample.with_parts(slot) if self.media else sample
+
+    def measures(self) -> list[ItemMeasures]:
+        """Of the items that have gone to the store, in the sample's order."""
+        return list(filter(None, map(self._measures.get, range(len(self.media)))))
+
+    @contextmanager
+    def decoding(self, number: int) -> Iterator[Media]:
+        """For a model that decodes the item itself, together with the text."""
+        media = self.media[number]
+        with measuring([_as_given(media)] if self._cache else []) as measures:
+            yield media
+        self._measures[number] = next(iter(measures), None)
 
     def kind(self, number: int) -> str:
         return kind_of(self.media[number], self._parts)
@@ -132,6 +148,7 @@ class SampleMedia:
                     variants(contexts),
                 )
                 self._done[key] = [record.restored() for record in records]
+                self._measures.update(zip(numbers, (r.measures for r in records), strict=True))
             else:
                 self._done[key] = self._decode(numbers, contexts)
             self._bytes += sum(map(_decoded_bytes, self._done[key]))
@@ -162,7 +179,12 @@ class SampleMedia:
             )
 
         watched, variant = watching(contexts, notes)
-        return list(map(record, numbers, self._decode(numbers, watched))), variant()
+        with measuring([_as_given(self._source(number)) for number in numbers]) as measures:
+            items = self._decode(numbers, watched)
+        records = list(map(record, numbers, items))
+        for made, measured in zip(records, measures, strict=True):
+            made.measures = measured
+        return records, variant()
 
     def placed(
         self,
@@ -221,6 +243,15 @@ class SampleMedia:
 
             self._held[number] = held(self.media[number])
         return self._held.get(number, self.media[number])
+
+
+def _as_given(media: Media) -> Media:
+    """An image that a setting has made a video is measured as the image."""
+    if isinstance(media, Video) and media.frames:
+        from mmprep.media.video import Still
+
+        return media.frames[0] if isinstance(media, Still) else media
+    return media
 
 
 def _decoded_bytes(encoded: EncodedMedia) -> int:

@@ -31,6 +31,7 @@ from mmprep.format.manifest import (
     read_listed,
     reading,
 )
+from mmprep.format.measures import SampleMeasures, dump_measures, measures_name
 from mmprep.format.records import end_tar
 from mmprep.format.samples import read_samples
 from mmprep.jobs.output import PartOutput
@@ -111,6 +112,7 @@ class PartEncoder:
             documents = self._encode(sample, notes, cache)
             return documents, sorted(notes), [key.encode() for key in dict.fromkeys(cache.used)]
 
+        measures = list[SampleMeasures | None]()
         with out.open(name) as tar:
             for number, (sample, earlier) in enumerate(_read_ahead(samples)):
                 if not (encoded := out.attempt(sample, partial(encode, earlier))):
@@ -124,10 +126,13 @@ class PartEncoder:
                 row, known = index[first], supplies.fingerprints
                 row.fingerprint = fingerprint_of(sample, {}) if known is None else known[number]
                 _, row.notes, row.stored_keys = encoded
+                measures.append(SampleMeasures.of(sample, encoded[0][0].measures))
+                measures += [None] * (len(index) - len(measures))
             end_tar(tar)
         if index:
             out.list_part(name, tar, len(index))
             out.write_index(index_name(name), dump_index(index))
+            out.write_index(measures_name(name), dump_measures(measures))
 
     @property
     def _compact(self) -> bool:

@@ -17,6 +17,8 @@ from mmprep.encode.survey import Survey, distinct_share
 from mmprep.errors import RunError
 from mmprep.format.encoded import index_name, read_index
 from mmprep.format.manifest import EncodeManifest, File, is_whole
+from mmprep.format.manifest import read_listed
+from mmprep.format.measures import measures_name
 from mmprep.format.media_store import KEY, is_store_file
 from mmprep.jobs.folder import OutputFolder
 from mmprep.jobs.reuse import Reuse
@@ -65,10 +67,12 @@ class EncodeReuse(Reuse[EncodeWork]):
             part, columns = old.parts[number], ["fingerprint", *_TAKEN_OVER]
             try:
                 index = read_index(self._output, part, columns, listed.get(index_name(part.name)))
-            except (RunError, FileNotFoundError):
+                read_listed(self._output, listed[measures_name(part.name)])
+            except (RunError, FileNotFoundError, KeyError):
                 return None
             if index.num_columns < len(columns) or not is_whole(self._output, part):
                 return None
+            index = index.append_column("row", pa.array(np.arange(len(index), dtype=np.int32)))
             return index.append_column("part", pa.array(np.full(len(index), number, np.int32)))
 
         tables = storage.each(read, range(len(old.parts)), self._output)
@@ -169,7 +173,8 @@ class EncodeReuse(Reuse[EncodeWork]):
         firsts, counts = (column[samples] for column in self._earlier)
         if not (self._old and self._documents and counts.any()):
             return Supplies(stock, fingerprints)
-        documents = self._documents.select(["part", *_TAKEN_OVER]).take(ranges(firsts, counts))
+        columns = ["part", "row", *_TAKEN_OVER]
+        documents = self._documents.select(columns).take(ranges(firsts, counts))
         numbers = np.unique(documents["part"].to_numpy()).tolist()
         tars = {n: storage.join(self._output, self._old.parts[n].name) for n in numbers}
         return Supplies(stock, fingerprints, counts, documents, tars)

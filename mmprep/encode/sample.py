@@ -69,6 +69,7 @@ def encode_sample(
             f"{model.info.name} cannot take {conflict} in one batch, which this record would need; "
             "use another model or remove the record",
         )
+    documents[0].measures.extend(media.measures())
     return documents
 
 

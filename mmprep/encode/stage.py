@@ -67,7 +67,7 @@ def _load_encoder(settings: EncodeSettings) -> "Model | GenerationEncoder":
 
 class EncodeStage(Stage[EncodeWork, EncodeManifest]):
     manifest_type = EncodeManifest
-    patterns = ("part-*.tar", "part-*.parquet")
+    patterns = ("part-*.tar", "part-*.parquet", "measures/part-*.parquet")
     reuses = True
     settings: EncodeSettings
 

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 import numpy as np
@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from mmprep import storage
 from mmprep.errors import RunError
 from mmprep.format.manifest import REMAKE, File, digest, read_listed
+from mmprep.format.measures import ItemMeasures
 from mmprep.format.media_store import KEY_SIZE
 from mmprep.format.meta import IGNORE, Document, MediaItem, Meta, TurnSpans, vision_patches
 from mmprep.format.records import (
@@ -92,6 +93,8 @@ class EncodedDocument:
     tensors: list[ArrayMember]
     length: int
     targets: int
+    measures: list[ItemMeasures] = field(default_factory=list)
+    """In a sample's first document, those of all its media, if that went to the media store."""
 
     @classmethod
     def of(

@@ -34,13 +34,13 @@ def forgo_pandas() -> None:
         sys.meta_path.remove(finder)
 
 
-def dump_table(table: pa.Table, varied: Collection[str] = ()) -> memoryview:
+def dump_table(table: pa.Table, varied: Collection[str] = (), group: int = ROW_GROUP) -> memoryview:
     """`varied` are columns whose values seldom repeat, so that a dictionary only costs time."""
     sink = pa.BufferOutputStream()
     pq.write_table(
         table,
         sink,
-        row_group_size=ROW_GROUP,
+        row_group_size=group,
         compression="zstd",
         use_dictionary=[name for name in table.column_names if name not in varied],
         write_statistics=False,

@@ -9,6 +9,7 @@ import numpy as np
 from mmprep.errors import BadSample, SettingsError
 from mmprep.format import generation as kinds
 from mmprep.format.encoded import EncodedDocument, with_members
+from mmprep.format.measures import ItemMeasures
 from mmprep.format.meta import IGNORE, MediaItem
 from mmprep.format.model import ModelInfo
 from mmprep.generation.captions import clean_caption
@@ -17,6 +18,7 @@ from mmprep.generation.pixels import Canvas, references
 from mmprep.generation.tokenizer import CaptionTokenizer
 from mmprep.media.cache import MediaCache
 from mmprep.media.compact import Tensors, compacted
+from mmprep.media.meter import measuring
 from mmprep.media.source import name_of, reference_of
 from mmprep.media.video.sampling import with_rate
 from mmprep.models.budgets import (
@@ -33,6 +35,7 @@ MAX_CHARACTERS = 100_000
 """Of all of a record's captions."""
 
 _Items = tuple[list[tuple[MediaItem, Tensors]], float | None]
+_Stored = tuple[list[MediaItem], float | None, list[ItemMeasures]]
 
 
 @dataclass(frozen=True)
@@ -56,10 +59,13 @@ class GenerationEncoder:
             )
         sample = with_source_rate(sample)
         budgeted = replace(self, canvas=self._canvas(sample, notes))
-        return [
-            budgeted._encode(sample, role, _parts(turns), notes, compact, cache)
+        measures = list[ItemMeasures]()
+        documents = [
+            budgeted._encode(sample, role, _parts(turns), notes, compact, cache, measures)
             for role, turns in sample.documents().items()
         ]
+        documents[0].measures.extend(measures)
+        return documents
 
     def _canvas(self, sample: Sample, notes: set[str]) -> Canvas:
         """Within the record's own budgets."""
@@ -83,6 +89,7 @@ class GenerationEncoder:
         notes: set[str],
         compact: bool,
         cache: MediaCache | None,
+        measures: list[ItemMeasures],
     ) -> EncodedDocument:
         texts = [part for part in parts if isinstance(part, Text)]
         media = [part for part in parts if not isinstance(part, Text)]
@@ -93,7 +100,7 @@ class GenerationEncoder:
         files = [part for part in media if isinstance(part, Media)]
         if cache and files and files == media:
             given = record_budgets(sample), bool(captions)
-            items, rate = _through(cache, files, given, decode, notes)
+            items, rate = _through(cache, files, given, decode, notes, measures)
         else:
             items, rate = decode(notes)
         if not captions and not any(item.kind == kinds.FEATURES for item, _ in items):
@@ -187,15 +194,19 @@ def _through(
     given: object,
     decode: Callable[[set[str]], _Items],
     notes: set[str],
+    measures: list[ItemMeasures],
 ) -> _Items:
-    """A record's media is aligned as a whole, and so is kept as a whole."""
+    """A record's media is aligned as a whole, and so is kept as a whole. Adds to `measures`."""
 
-    def make(heard: set[str]) -> tuple[tuple[list[MediaItem], float | None], None]:
-        items, rate = decode(heard)
-        return ([cache.stored(item, tensors, media[0]) for item, tensors in items], rate), None
+    def make(heard: set[str]) -> tuple[_Stored, None]:
+        with measuring(media) as measured:
+            items, rate = decode(heard)
+        stored = [cache.stored(item, tensors, media[0]) for item, tensors in items]
+        return (stored, rate, measured), None
 
-    kind = tuple[list[MediaItem], float | None]
-    items, rate = cache.cached(media, [given, list(map(reference_of, media))], make, kind, notes)
+    given = [given, list(map(reference_of, media))]
+    items, rate, measured = cache.cached(media, given, make, _Stored, notes)
+    measures += measured
     return [(item, {}) for item in items], rate
 
 

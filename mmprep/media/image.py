@@ -15,6 +15,7 @@ from PIL import ExifTags, Image, UnidentifiedImageError
 from mmprep.errors import BadSample
 from mmprep.media import faults
 from mmprep.media.geometry import Size
+from mmprep.media.meter import meter_for
 from mmprep.media.orientation import BY_EXIF, UPRIGHT, Orientation
 from mmprep.media.pages import ANIMATIONS, extra_for, frame_numbers, open_page
 from mmprep.media.source import open_source
@@ -69,6 +70,7 @@ class ImageFile:
     def __init__(self, source: Media | str, whole: bool = False) -> None:
         with open_source(source) as file:
             self._data, self._name = file.read(), file.name
+        self._source = source
         self._image: Image.Image | None = None
         self._pixels: NDArray[np.uint8] | None = None
         self._page: int | None = getattr(source, "page", None)
@@ -102,6 +104,8 @@ class ImageFile:
                 self._pixels = _decode_strictly(self._data)
             if self._pixels is None:
                 self._pixels = self.orientation.apply(self._decode(self._image or self._open()))
+        if meter := meter_for(self._source):
+            meter.picture(self._pixels, self._data)
         return self._pixels
 
     def durations(self) -> list[float]:

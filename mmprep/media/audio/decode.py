@@ -16,6 +16,8 @@ from mmprep.media.audio.coded import has_clock, sample_range, sound_stream, with
 from mmprep.media.clock import SLACK
 from mmprep.media.completeness import declares_mp3_length, require_complete
 from mmprep.media.container import open_container
+from mmprep.media.meter import meter_for
+from mmprep.media.signatures import SOUND_SECONDS
 from mmprep.media.source import clip_bounds, name_of, open_source
 from mmprep.sample import Audio, Media, TimeRange, Video
 
@@ -100,15 +102,30 @@ def _read(
         require_complete(file)
         decoded = _with_soundfile(file, *span, mix)
         wave, source_rate = decoded or with_ffmpeg(file, *span, mix, bool(clip) and not plain)
-    if source_rate < _MIN_RATE:
-        raise faults.damaged(path, f"it claims a sample rate of {source_rate} Hz")
-    if not np.isfinite(wave).all():
-        raise faults.damaged(path, "some samples are NaN or infinite")
+        if source_rate < _MIN_RATE:
+            raise faults.damaged(path, f"it claims a sample rate of {source_rate} Hz")
+        if not np.isfinite(wave).all():
+            raise faults.damaged(path, "some samples are NaN or infinite")
+        heard = len(wave) / source_rate
+        is_whole = heard < seconds - 0.5
+        if (meter := meter_for(source)) and (is_whole or heard >= SOUND_SECONDS):
+            duration = heard if is_whole else max(heard, min(_stated_seconds(file), end) - start)
+            meter.sound(wave, source_rate, duration)
+            meter.file(file)
     if source_rate != rate:
         length = math.ceil(len(wave) * (rate / source_rate))
         wave = soxr.resample(wave, source_rate, rate, quality="HQ")[:length]
         wave = np.pad(wave, (0, length - len(wave)))
     return wave, mix
+
+
+def _stated_seconds(file: BinaryIO) -> float:
+    """0 if the header does not say."""
+    file.seek(0)
+    if header := _soundfile_header(file):
+        return float(header.frames / header.samplerate)
+    with open_container(file, "audio") as container:
+        return (container.duration or 0) / 1e6
 
 
 def _channel_files(sound: Audio, rate: int, max_samples: int) -> Wave:

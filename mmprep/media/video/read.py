@@ -1,14 +1,18 @@
 """Reading chosen frames of a video, whatever it is stored as."""
 
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Generic, Protocol, TypeVar
 
+from mmprep.errors import BadSample
 from mmprep.media import faults
 from mmprep.media.geometry import Size
+from mmprep.media.meter import Meter, meter_for
 from mmprep.media.resize import Pixels, size_of
+from mmprep.media.signatures import picture_signature
 from mmprep.media.source import HeldVideo, name_of, open_source
 from mmprep.media.video.animated import frames_of, is_image_file
 from mmprep.media.video.coded import CodedVideo, PacketsMislead
@@ -72,6 +76,21 @@ def image_as_video(image: Image, frames: int) -> Video:
 
 
 def read_frames(video: Video, choose: Choose, collect: Collect[T], decoder: str = "av") -> Clip[T]:
+    if meter := meter_for(video):
+        # A fault in a frame that only the signature needs must not cost the sample.
+        with suppress(BadSample):
+            return _read_frames(video, choose, collect, decoder, meter, signed=True)
+    return _read_frames(video, choose, collect, decoder, meter, signed=False)
+
+
+def _read_frames(
+    video: Video,
+    choose: Choose,
+    collect: Collect[T],
+    decoder: str,
+    meter: Meter | None,
+    signed: bool,
+) -> Clip[T]:
     name = name_of(video)
 
     def read(source: _FrameSource) -> Clip[T]:
@@ -80,15 +99,27 @@ def read_frames(video: Video, choose: Choose, collect: Collect[T], decoder: str 
         timeline, sizes = source.timeline.within(video.clip, name), []
         indices = choose(timeline)
         repeats = Counter(timeline.first + index for index in indices)
+        # A look at the first frame alone is followed by the reading that counts.
+        is_glance = indices == [0] and len(timeline) > 1
+        wanted = Meter.frames_wanted(len(timeline)) if signed and not is_glance else []
+        wanted, signatures = [timeline.first + index for index in wanted], {}
 
         def frames() -> Iterator[Pixels]:
-            for pixels, count in zip(source.frames(list(repeats)), repeats.values(), strict=True):
-                sizes.append(size_of(pixels))
-                yield from [pixels] * count
+            numbers = sorted({*repeats, *wanted})
+            for pixels, number in zip(source.frames(numbers), numbers, strict=True):
+                if number in wanted:
+                    signatures[number] = picture_signature(pixels)
+                if number in repeats:
+                    sizes.append(size_of(pixels))
+                    yield from [pixels] * repeats[number]
 
         first = next(rest := frames())
         header = VideoHeader(indices, timeline, sizes[0])
         pixels = collect(ChosenFrames(header, chain([first], rest)), len(indices))
+        if meter and not (signed and is_glance):
+            deque(rest if len(signatures) < len(set(wanted)) else (), 0)
+            timing = None if timeline.assumed else (timeline.duration, timeline.fps)
+            meter.frames([signatures[number] for number in wanted], sizes[0], timing)
         dense = isinstance(source, ImageFrames) or len(source.timeline) <= _SPARSE * len(repeats)
         return Clip(indices, timeline, sizes[0], pixels, dense and len(set(sizes)) == 1)
 
@@ -99,10 +130,15 @@ def read_frames(video: Video, choose: Choose, collect: Collect[T], decoder: str 
 
     if (images := listed_frames(video)) is not None:
         still = isinstance(video, Still)
-        if len(images) == 1 and not still and (clip := read_within(images[0])):
-            return clip
-        return read(ImageFrames(images, video.fps, name, still))
+        clip = read_within(images[0]) if len(images) == 1 and not still else None
+        clip = clip or read(ImageFrames(images, video.fps, name, still))
+        if meter:
+            meter.listed(images)
+        return clip
     with open_source(video) as file:
+        if meter:
+            meter.file(file)
+            file.seek(0)
         head = file.read(64)
         file.seek(0)
         # The compact store holds only what FFmpeg or numpy reads.

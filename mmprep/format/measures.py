@@ -1,0 +1,135 @@
+"""What `encode` measures of each sample, in a table beside each part, for `pack` to choose by.
+
+All of it describes the source, so it compares across models and budgets.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import msgspec
+import pyarrow as pa
+from msgspec import Struct
+
+from mmprep import storage
+from mmprep.format.manifest import EncodeManifest, File, read_listed
+from mmprep.format.tables import dump_table, read_table
+from mmprep.sample import Media, Part, Sample, Text, Turn
+
+FOLDER = "measures/"
+ROW_GROUP = 128
+"""Small, since an update reads a whole group for each sample that has moved."""
+
+SIDE, COLOUR_SIDE, FRAMES, ENVELOPE, BANDS = 32, 4, 3, 128, 48
+PICTURE = SIDE**2 + 2 * COLOUR_SIDE**2 + 2
+"""Bytes of a picture's signature: its grey thumbnail, two of colour, and the grey's extremes."""
+SIGNATURE_SIZES = {"image": PICTURE, "video": FRAMES * PICTURE, "audio": ENVELOPE + BANDS}
+
+
+class ItemMeasures(Struct, array_like=True, gc=False):
+    kind: str
+    digest: int
+    """Of the file's bytes, and of which clip, page or channel is shown."""
+    signature: bytes | None = None
+    """For near copies. None for features, and where what it needs cannot be decoded."""
+    height: int | None = None
+    width: int | None = None
+    duration: float | None = None
+    fps: float | None = None
+    blank: bool = False
+    """Of one colour, or silent."""
+    mask: bool = False
+    """A generator's mask, which says nothing of what a sample shows."""
+
+
+_OF_ITEMS = {
+    "kind": pa.string(),
+    "digest": pa.uint64(),
+    "signature": pa.binary(),
+    "height": pa.int32(),
+    "width": pa.int32(),
+    "duration": pa.float64(),
+    "fps": pa.float64(),
+    "blank": pa.bool_(),
+    "mask": pa.bool_(),
+}
+ITEM_COLUMNS = list(_OF_ITEMS)
+_SCHEMA = pa.schema({"text": pa.string(), **{n: pa.list_(kind) for n, kind in _OF_ITEMS.items()}})
+
+
+class SampleText(Struct, array_like=True, gc=False):
+    """All that a sample says, with its media in place but unnamed."""
+
+    messages: list[Turn]
+    chosen: list[Turn] | None
+    rejected: list[Turn] | None
+    tools: list[dict[str, Any]] | None
+
+    def turns(self) -> list[Turn]:
+        return [*self.messages, *(self.chosen or ()), *(self.rejected or ())]
+
+
+def words_of(turn: Turn) -> str:
+    return "\n".join(part.text for part in turn.content if isinstance(part, Text))
+
+
+_encode = msgspec.json.Encoder().encode
+parse_text = msgspec.json.Decoder(SampleText).decode
+
+
+class SampleMeasures(NamedTuple):
+    text: bytes
+    items: Sequence[ItemMeasures]
+
+    @classmethod
+    def of(cls, sample: Sample, items: Sequence[ItemMeasures]) -> "SampleMeasures":
+        if any(sample.media()):
+            sample = sample.with_parts(_unnamed)
+        return cls(_encode((sample.messages, sample.chosen, sample.rejected, sample.tools)), items)
+
+
+def _unnamed(part: Part) -> Part:
+    return type(part)(purpose=part.purpose) if isinstance(part, Media) else part
+
+
+def measures_name(part: str) -> str:
+    return FOLDER + part.removesuffix(".tar") + ".parquet"
+
+
+def dump_measures(rows: Sequence[SampleMeasures | None]) -> memoryview:
+    """A row for each document of the part. It is null unless that is its sample's first."""
+    columns: dict[str, list[Any]] = {"text": [row and row.text for row in rows]}
+    for name in ITEM_COLUMNS:
+        columns[name] = [
+            [getattr(item, name) for item in row.items] if row and row.items else None
+            for row in rows
+        ]
+    return dump_measures_table(pa.table(columns, _SCHEMA))
+
+
+def dump_measures_table(table: pa.Table) -> memoryview:
+    return dump_table(table, _SCHEMA.names, ROW_GROUP)
+
+
+def items_in(table: pa.Table, row: int) -> list[ItemMeasures]:
+    columns = (table[name][row].as_py() or () for name in ITEM_COLUMNS)
+    return [ItemMeasures(*values) for values in zip(*columns, strict=True)]
+
+
+def is_measured(manifest: EncodeManifest) -> bool:
+    """The folders of earlier releases are not."""
+    listed = {file.name for file in manifest.indexes}
+    return all(measures_name(part.name) in listed for part in manifest.parts)
+
+
+def read_measures(
+    folder: str, manifest: EncodeManifest, columns: list[str], parts: Sequence[File] | None = None
+) -> Iterator[pa.Table]:
+    """Of each of the parts, or else of all. Each file is checked against the manifest."""
+    listed = {file.name: file for file in manifest.indexes}
+
+    def read(part: File) -> pa.Table:
+        file = listed[measures_name(part.name)]
+        data = read_listed(folder, file)
+        return read_table(storage.join(folder, file.name), columns, part.count, data)
+
+    return storage.each(read, manifest.parts if parts is None else parts, folder)

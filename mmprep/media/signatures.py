@@ -1,0 +1,110 @@
+"""Small likenesses of pictures and sounds, which survive recompression and resizing.
+
+A perceptual hash keeps only the signs of a picture's coarsest frequencies, and so gives one value
+to all the forms or charts of one template. These keep the levels of a thumbnail.
+"""
+
+from functools import cache
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mmprep.format.measures import BANDS, COLOUR_SIDE, ENVELOPE, SIDE
+
+SOUND_SECONDS = 30
+"""A signature covers so much of a sound, from its start."""
+
+_WIDE = 4 * SIDE
+_YCC = np.array([[0.299, 0.587, 0.114], [-0.169, -0.331, 0.5], [0.5, -0.419, -0.081]], np.float32)
+_LEAST_CONTRAST = 48
+"""A flatter thumbnail is stretched no more than one with so many levels, lest noise decide."""
+_FLAT = 8
+"""Levels within which all of a blank picture lies, in each channel."""
+_SILENT = 1e-3
+"""The peak of a silent sound: -60 dBFS."""
+_LOW_RATE, _BLOCK, _FRAME = 4000, 16, 256
+
+Floats = NDArray[np.float32]
+
+
+def _triangles(centres: NDArray[np.float64], reach: float, count: int) -> Floats:
+    """[centres, count] weights that average around each centre."""
+    weights = (1 - np.abs(np.arange(count) + 0.5 - centres[:, None]) / reach).clip(0)
+    return np.asarray(weights / weights.sum(axis=1, keepdims=True), np.float32)
+
+
+@cache
+def _shrinking(cells: int, count: int) -> Floats:
+    return _triangles((np.arange(cells) + 0.5) * count / cells, count / cells, count)
+
+
+@cache
+def _across() -> Floats:
+    """From a row of RGB pixels to its cells of grey, and then of the two colour differences."""
+    sides = zip((SIDE, COLOUR_SIDE, COLOUR_SIDE), _YCC, strict=True)
+    return np.vstack([np.kron(_shrinking(side, _WIDE), mix) for side, mix in sides]).T.copy()
+
+
+def picture_signature(pixels: NDArray[np.uint8]) -> tuple[bytes, bool]:
+    """Of [H, W, 3]. Also whether the picture is blank."""
+    from mmprep.media.resize import resize  # Sound needs no torch.
+
+    # The last step is in floats, or stretching the contrast would magnify the rounding.
+    cells = resize(pixels, (SIDE, _WIDE), "bilinear").reshape(SIDE, -1).astype("f4") @ _across()
+    grey, colour = cells[:, :SIDE], _shrinking(COLOUR_SIDE, SIDE) @ cells[:, SIDE:]
+    low, high = float(grey.min()), float(grey.max())
+    grey = (grey - low) * (255 / max(high - low, _LEAST_CONTRAST)) + 0.5
+    colour += 128
+    levels = grey.astype(np.uint8).tobytes() + colour.astype(np.uint8).tobytes()
+    blank = high - low <= _FLAT and all(np.ptp(pixels[..., c]) <= _FLAT for c in range(3))
+    return levels + bytes([round(low), round(high)]), blank
+
+
+def sound_signature(wave: Floats, rate: int) -> tuple[bytes, bool]:
+    """Its loudness over time and its mean spectrum, below 2 kHz. Also whether it is silent."""
+    from scipy.fft import rfft
+
+    whole, wave = wave, wave[: SOUND_SECONDS * rate]
+    step = max(1, round(rate / _LOW_RATE))
+    if len(wave) < step * _FRAME:
+        wave = np.pad(wave, (0, step * _FRAME - len(wave)))
+    low = wave[: len(wave) // step * step].reshape(-1, step) @ np.full(step, 1 / step, np.float32)
+    low -= low.mean()
+    blocks = low[: len(low) // _BLOCK * _BLOCK].reshape(-1, _BLOCK)
+    energy = np.einsum("ij,ij->i", blocks, blocks).astype(np.float64)
+    silent = bool(energy.max() < _BLOCK * _SILENT**2 and np.abs(whole).max(initial=0) < _SILENT)
+    if not energy.any():
+        return bytes(ENVELOPE + BANDS), silent
+
+    frames = low[: len(low) // _FRAME * _FRAME].reshape(-1, _FRAME)
+    spectra = rfft(frames * _window()).view(np.float32)
+    power = np.einsum("ij,ij->j", spectra, spectra).reshape(-1, 2).sum(axis=1)
+    bands = np.sqrt(_bands(rate / step) @ power)
+    return _stretched(_envelope(energy)) + _stretched(bands), silent
+
+
+def _envelope(energy: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Around the energy's centre and as wide as its spread, which a codec's delay cannot move."""
+    times, total = np.arange(len(energy)) + 0.5, energy.sum()
+    centre = energy @ times / total
+    spread = max(np.sqrt(energy @ (times - centre) ** 2 / total), 1)
+    edges = centre + spread * np.linspace(-2, 2, 4 * ENVELOPE + 9)
+    until = np.interp(edges, np.arange(len(energy) + 1), np.append(0, energy.cumsum()))
+    smooth = np.convolve(np.diff(until), np.hanning(14)[1:-1], "valid")[::4]
+    return np.sqrt(smooth.clip(0))
+
+
+@cache
+def _window() -> Floats:
+    return np.hanning(_FRAME).astype(np.float32)
+
+
+@cache
+def _bands(rate: float) -> Floats:
+    """At the same frequencies for every sample rate."""
+    centres = np.linspace(100, 1500, BANDS) * _FRAME / max(rate, 3200) + 0.5
+    return _triangles(centres, 2 * (centres[1] - centres[0]), _FRAME // 2 + 1)
+
+
+def _stretched(values: NDArray[np.floating]) -> bytes:
+    return bytes((values * (255 / (values.max() or 1)) + 0.5).astype(np.uint8))

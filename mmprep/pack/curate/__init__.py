@@ -1,0 +1,1 @@
+"""Choosing samples by what `encode` measured: filters, duplicates, and leaks of benchmarks."""
