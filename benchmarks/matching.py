@@ -49,7 +49,7 @@ def images():
     """Each of these gives a group's name, an original, and its copies by name."""
     paths = [p for p in _files(["**/*.jpg", "**/*.png"]) if "masks" not in p.parts]
     paths = [p for p in paths if not p.stem.startswith("Landscape") or p.stem[-1] == "1"]
-    random = np.random.default_rng(0)
+    random, seen = np.random.default_rng(0), set()
     for path in {path.read_bytes(): path for path in paths}.values():
         image = Image.fromarray(read_image(str(path)))
         image.thumbnail((1600, 1600))
@@ -59,7 +59,9 @@ def images():
         width, height = image.width // 6, image.height // 6
         for x, y in random.permutation(list(np.ndindex(6, 6))) if width > 60 else ():
             piece = image.crop((x * width, y * height, (x + 1) * width, (y + 1) * height))
-            if np.ptp(np.asarray(piece)) > 48:  # Two pieces of a plain ground are rightly alike.
+            # Two pieces of a plain ground are rightly alike, and a diagram repeats some exactly.
+            if np.ptp(np.asarray(piece)) > 48 and hash(piece.tobytes()) not in seen:
+                seen.add(hash(piece.tobytes()))
                 yield "pieces of photos", _drawn(piece), {}
     for draw in (lookalikes.chart, lookalikes.form, lookalikes.screenshot):
         for seed in range(_LOOKALIKES):
@@ -112,6 +114,8 @@ def sounds():
     for number in range(2000):  # Of one length, so that durations cannot tell them apart.
         wave = np.concatenate([words[n] for n in random.choice(len(words), 8, replace=False)])
         yield "spliced speech", saved(wave), measured(wave) if number < _COPIED else {}
+    for _ in range(500):
+        yield "white noise", saved(random.normal(0, 0.1, 16000 * 5)), {}
 
 
 def report(kind, entries):

@@ -87,19 +87,24 @@ def pack(
     return run_stage(PackStage(inputs, settings), os.fspath(output), options, _progress(quiet))
 
 
-def run(recipe: Path, *, quiet: bool = False, **keywords: Unpack[RunKeywords]) -> PackManifest:
+def run(
+    recipe: Path, *, quiet: bool = False, allow_code: bool = False, **keywords: Unpack[RunKeywords]
+) -> PackManifest:
     """Run a recipe's stages, as far as they are not current."""
     from mmprep.recipe import load_recipe, run_recipe
 
-    return run_recipe(load_recipe(os.fspath(recipe), **keywords), _progress(quiet))
+    loaded = load_recipe(os.fspath(recipe), allow_code=allow_code, **keywords)
+    return run_recipe(loaded, _progress(quiet))
 
 
-def dry_run(recipe: Path, **keywords: Unpack[RunKeywords]) -> "Forecast":
+def dry_run(
+    recipe: Path, *, allow_code: bool = False, **keywords: Unpack[RunKeywords]
+) -> "Forecast":
     """What `run` would do, why, and about how many bytes it needs. Print it, or read `steps`."""
     from mmprep.recipe import load_recipe
     from mmprep.recipe.dry_run import forecast
 
-    return forecast(load_recipe(os.fspath(recipe), **keywords))
+    return forecast(load_recipe(os.fspath(recipe), allow_code=allow_code, **keywords))
 
 
 def export(

@@ -44,6 +44,7 @@ class IngestKeywords(RunKeywords, total=False):
     allow_pickle: bool
     fraction: str | None
     limit: int | None
+    transform: str | None
     where: str | Sequence[str]
     dedup: bool
     recaption: Path | None
@@ -140,6 +141,11 @@ class PackKeywords(RunKeywords, total=False):
     validation_by: str | None
     overlap: Literal["drop", "keep"]
     exclude_ids: Path | Sequence[Path]
+    where: str | Sequence[str]
+    dedup: Literal["exact", "near"] | None
+    decontaminate: Path | Sequence[Path]
+    max_distance: float
+    min_containment: float
     loss_weight: str | Sequence[str]
     mix_roles: bool
     media: Literal["copy", "link"]

@@ -16,7 +16,7 @@ LAYERS = [
     *("__main__", "api", "keywords", "cli", "recipe", "inspect", "verify", "export", "precompute"),
     *("ingest", "encode", "pack", "generation"),
     *("__init__", "trainers", "stream"),
-    *("models", "media", "chat", "jobs", "format", "sample", "storage"),
+    *("models", "media", "chat", "jobs", "query", "format", "sample", "storage"),
     *("plugins", "moved", "settings", "errors"),
 ]
 

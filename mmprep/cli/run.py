@@ -44,6 +44,9 @@ def run(
             "--retry-rejects, also those that lacked media. Shards are replaced without it.",
         ),
     ] = False,
+    allow_code: Annotated[
+        bool, typer.Option("--allow-code", help="Run the Python files that `transform` names.")
+    ] = False,
 ) -> None:
     """Run the three stages for a whole mixture, skipping what is current.
 
@@ -55,7 +58,8 @@ def run(
 
     sources = {name: context.get_parameter_source(name) for name in options.__struct_fields__}
     given = [name for name, source in sources.items() if source and source.name == "COMMANDLINE"]
-    loaded = load_recipe(recipe, **{name: getattr(options, name) for name in given})
+    overrides = {name: getattr(options, name) for name in given}
+    loaded = load_recipe(recipe, allow_code=allow_code, **overrides)
     if dry_run:
         print(printable(str(forecast(loaded))))
     else:

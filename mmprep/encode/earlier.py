@@ -15,7 +15,7 @@ from mmprep.errors import RunError
 from mmprep.format.encoded import EncodedDocument
 from mmprep.format.measures import ITEM_COLUMNS, ROW_GROUP, ItemMeasures, items_in, measures_name
 from mmprep.format.tables import open_table
-from mmprep.sample import Sample
+from mmprep.sample import Origin, Sample
 
 _MOST_READ = 16 << 20
 
@@ -28,14 +28,19 @@ class EarlierSample:
     measures: Callable[[int, int], list[ItemMeasures]]
     """Reads those of a part's row."""
 
-    def documents(self, origin: Sample) -> list[EncodedDocument] | None:
+    def documents(self, origin: Origin) -> list[EncodedDocument] | None:
         """None if one is damaged, or is not what its index lists."""
-        with suppress(RunError, FileNotFoundError):
-            documents = [
+        with suppress(RunError):
+            return [
                 EncodedDocument.again(head, row, origin)
                 for head, row in zip(self.heads, self.rows, strict=True)
             ]
-            if any(origin.media()):
+        return None
+
+    def measured(self, sample: Sample) -> list[EncodedDocument] | None:
+        """The same, with the measures of their media."""
+        with suppress(RunError, FileNotFoundError):
+            if (documents := self.documents(sample)) and any(sample.media()):
                 first = self.rows[0]
                 documents[0].measures.extend(self.measures(first["part"], first["row"]))
             return documents

@@ -105,7 +105,7 @@ class PartEncoder:
         samples = zip(self._samples(part), earlier_samples(supplies, part.count), strict=True)
 
         def encode(earlier: EarlierSample | None, sample: Sample, notes: set[str]) -> _Result:
-            if earlier and (documents := earlier.documents(sample)):
+            if earlier and (documents := earlier.measured(sample)):
                 notes.update(earlier.rows[0]["notes"])
                 out.receipt.tally.reused += 1
                 return documents, sorted(notes), earlier.rows[0]["stored_keys"]

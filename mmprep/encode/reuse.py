@@ -16,8 +16,7 @@ from mmprep.encode.store import MediaStore, places_in, ranges
 from mmprep.encode.survey import Survey, distinct_share
 from mmprep.errors import RunError
 from mmprep.format.encoded import index_name, read_index
-from mmprep.format.manifest import EncodeManifest, File, is_whole
-from mmprep.format.manifest import read_listed
+from mmprep.format.manifest import EncodeManifest, File, is_whole, read_listed
 from mmprep.format.measures import measures_name
 from mmprep.format.media_store import KEY, is_store_file
 from mmprep.jobs.folder import OutputFolder
@@ -67,8 +66,9 @@ class EncodeReuse(Reuse[EncodeWork]):
             part, columns = old.parts[number], ["fingerprint", *_TAKEN_OVER]
             try:
                 index = read_index(self._output, part, columns, listed.get(index_name(part.name)))
-                read_listed(self._output, listed[measures_name(part.name)])
-            except (RunError, FileNotFoundError, KeyError):
+                if measures := listed.get(measures_name(part.name)):
+                    read_listed(self._output, measures)  # Workers read only some of its rows.
+            except (RunError, FileNotFoundError):
                 return None
             if index.num_columns < len(columns) or not is_whole(self._output, part):
                 return None

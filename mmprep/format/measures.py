@@ -3,7 +3,7 @@
 All of it describes the source, so it compares across models and budgets.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
@@ -53,7 +53,13 @@ _OF_ITEMS = {
     "mask": pa.bool_(),
 }
 ITEM_COLUMNS = list(_OF_ITEMS)
-_SCHEMA = pa.schema({"text": pa.string(), **{n: pa.list_(kind) for n, kind in _OF_ITEMS.items()}})
+_SCHEMA = pa.schema(
+    {
+        "opens": pa.bool_(),
+        "text": pa.string(),
+        **{n: pa.list_(kind) for n, kind in _OF_ITEMS.items()},
+    }
+)
 
 
 class SampleText(Struct, array_like=True, gc=False):
@@ -96,18 +102,15 @@ def measures_name(part: str) -> str:
 
 
 def dump_measures(rows: Sequence[SampleMeasures | None]) -> memoryview:
-    """A row for each document of the part. It is null unless that is its sample's first."""
-    columns: dict[str, list[Any]] = {"text": [row and row.text for row in rows]}
+    """A row for each document of the part. Only one that `opens` a sample has values."""
+    columns: dict[str, list[Any]] = {"opens": [row is not None for row in rows]}
+    columns["text"] = [row and row.text for row in rows]
     for name in ITEM_COLUMNS:
         columns[name] = [
             [getattr(item, name) for item in row.items] if row and row.items else None
             for row in rows
         ]
-    return dump_measures_table(pa.table(columns, _SCHEMA))
-
-
-def dump_measures_table(table: pa.Table) -> memoryview:
-    return dump_table(table, _SCHEMA.names, ROW_GROUP)
+    return dump_table(pa.table(columns, _SCHEMA), _SCHEMA.names, ROW_GROUP)
 
 
 def items_in(table: pa.Table, row: int) -> list[ItemMeasures]:
@@ -133,3 +136,49 @@ def read_measures(
         return read_table(storage.join(folder, file.name), columns, part.count, data)
 
     return storage.each(read, manifest.parts if parts is None else parts, folder)
+
+
+def _each(values: list[Any]) -> Any:
+    """One item's value stands by itself, and several make a list."""
+    values = [value for value in values if value is not None]
+    return values if values[1:] else next(iter(values), None)
+
+
+def _aspect(item: dict[str, Any]) -> float | None:
+    return round(float(item["width"] / item["height"]), 3) if item["height"] else None
+
+
+_Items = list[dict[str, Any]]
+OF_MEDIA = ["kind", "height", "width", "duration", "fps", "blank", "mask"]
+MEASURES: dict[str, Callable[[_Items], Any] | None] = {
+    "images": lambda items: sum(item["kind"] == "image" for item in items),
+    "videos": lambda items: sum(item["kind"] == "video" for item in items),
+    "audios": lambda items: sum(item["kind"] == "audio" for item in items),
+    "width": lambda items: _each([item["width"] for item in items]),
+    "height": lambda items: _each([item["height"] for item in items]),
+    "side": lambda items: _each([i["width"] and min(i["width"], i["height"]) for i in items]),
+    "aspect": lambda items: _each(list(map(_aspect, items))),
+    "duration": lambda items: _each([item["duration"] for item in items]),
+    "fps": lambda items: _each([item["fps"] for item in items]),
+    "blank": lambda items: any(item["blank"] and item["kind"] != "audio" for item in items),
+    "silent": lambda items: any(item["blank"] and item["kind"] == "audio" for item in items),
+    "characters": None,
+}
+"""What `pack --where` can test, from a sample's items. The last is of its text."""
+
+
+def measures_of(table: pa.Table, names: Collection[str]) -> Iterator[dict[str, Any]]:
+    """For each row of a table with the columns `OF_MEDIA`, and for `characters` with the text."""
+    for row in table.to_pylist():
+        every = zip(*(row[name] or () for name in OF_MEDIA), strict=True)
+        items = [dict(zip(OF_MEDIA, values, strict=True)) for values in every]
+        items = [item for item in items if not item["mask"]]
+        yield {
+            name: measure(items) if (measure := MEASURES[name]) else _characters(row["text"])
+            for name in names
+        }
+
+
+def _characters(text: str) -> int:
+    parts = (part for turn in parse_text(text).turns() for part in turn.content)
+    return sum(len(part.text) for part in parts if isinstance(part, Text))

@@ -9,10 +9,11 @@ from mmprep.errors import BadSample
 from mmprep.ingest.dialects.builder import SampleBuilder, as_object
 from mmprep.ingest.dialects.context import ParseContext
 from mmprep.ingest.filters.recaption import Recaption
-from mmprep.ingest.filters.where import WhereFilter
+from mmprep.ingest.filters.transform import RecordTransform
 from mmprep.ingest.plan import IngestPart
 from mmprep.ingest.readers.containers import CONTAINERS
 from mmprep.ingest.settings import IngestSettings
+from mmprep.query.where import WhereFilter
 from mmprep.sample import Sample
 
 ParsedRecord = tuple[Sample, ParseContext, BadSample | None]
@@ -28,11 +29,12 @@ class RecordParser:
     builder: SampleBuilder
     where: list[WhereFilter]
     recaptions: Mapping[str, Recaption]
+    transform: RecordTransform | None = None
 
     def parse(
         self, part: IngestPart, left_out: Counter[str] | None = None
     ) -> Iterator[ParsedRecord]:
-        """`left_out` counts the records that --where or --dedup leaves out, by cause.
+        """`left_out` counts the records that a filter leaves out, by cause.
 
         A row of timed captions gives a sample for each, all with the row's number.
         """
@@ -51,6 +53,9 @@ class RecordParser:
             bad, pieces = record if isinstance(record, BadSample) else None, None
             if bad is None:
                 try:
+                    if self.transform and (record := self.transform(record)) is None:
+                        left_out["--transform"] += 1
+                        continue
                     if where and (failed := self._failed(as_object(record), cells)):
                         left_out[f"--where {failed.text}"] += 1
                         continue

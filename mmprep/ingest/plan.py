@@ -11,13 +11,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mmprep.errors import SettingsError
+from mmprep.format.unselected import LEFT_OUT
 from mmprep.ingest.readers.base import AnnotationFile, Chunk
 from mmprep.ingest.readers.containers import CONTAINERS
 from mmprep.jobs.stage import StagePlan
 from mmprep.jobs.tally import Tally, spread_rows
 
-LEFT_OUT = "left out by "
-"""The prefix of the notes that count unselected records."""
 _SHARE = r"\s*(\d{1,9}(?:\.\d{0,20})?|\.\d{1,20}|\d{1,9}/[1-9]\d{0,9})\s*"
 
 

@@ -106,6 +106,13 @@ class IngestSettings(Settings, frozen=True, kw_only=True):
         Annotated[int, Meta(ge=1)] | None,
         Meta(description="For a trial run: read only the first N records."),
     ] = None
+    transform: Annotated[
+        str | None,
+        Meta(
+            description="FILE.py:FUNCTION: your function from a record to a record, or to None to "
+            "leave it out."
+        ),
+    ] = None
     where: Annotated[
         tuple[str, ...],
         Meta(

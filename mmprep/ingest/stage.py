@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from mmprep import storage
@@ -13,11 +12,11 @@ from mmprep.errors import BadSample, RunError, SettingsError
 from mmprep.format.manifest import CHANNELS, LOSS_WEIGHTS, PAGES, IngestManifest
 from mmprep.format.rejects import Reject
 from mmprep.format.samples import SampleTable
+from mmprep.format.unselected import LEFT_OUT
 from mmprep.ingest.dialects.builder import SampleBuilder
-from mmprep.ingest.fields import path_to, require_somewhere
 from mmprep.ingest.filters.dedup import mark_repeats
 from mmprep.ingest.filters.recaption import Recaption, overrides_for
-from mmprep.ingest.filters.where import WhereFilter
+from mmprep.ingest.filters.transform import RecordTransform, split_transform
 from mmprep.ingest.inputs import Given, InputFiles
 from mmprep.ingest.inputs.indexes import IndexExpander
 from mmprep.ingest.locate.advice import advise
@@ -31,13 +30,15 @@ from mmprep.ingest.locate.paths import (
 )
 from mmprep.ingest.locate.resolver import MediaResolver
 from mmprep.ingest.parse import RecordParser, batches
-from mmprep.ingest.plan import LEFT_OUT, IngestPart, parse_fraction, plan_parts, sample_parts
+from mmprep.ingest.plan import IngestPart, parse_fraction, plan_parts, sample_parts
 from mmprep.ingest.readers.base import AnnotationFile
 from mmprep.ingest.readers.containers import CONTAINERS
 from mmprep.ingest.readers.stream import FileStream
 from mmprep.ingest.settings import IngestSettings
 from mmprep.jobs.output import PartOutput
 from mmprep.jobs.stage import Stage, StagePlan
+from mmprep.query.lookup import path_to, require_somewhere
+from mmprep.query.where import WhereFilter
 from mmprep.settings import suggest
 
 _NOTE_OF = {
@@ -56,7 +57,7 @@ class IngestStage(Stage[IngestPart, IngestManifest]):
     def __init__(self, files: Given, settings: IngestSettings, base: str = "") -> None:
         """`files` may be the records themselves, which are then read at once.
 
-        `base` stands in for the working directory in redirects and --recaption.
+        `base` stands in for the working directory in redirects, --transform and --recaption.
         """
         self.rules = [parse_redirect(rule, base) for rule in settings.redirect]
         self.settings = settings = _checked_settings(settings, base).replace(
@@ -71,13 +72,15 @@ class IngestStage(Stage[IngestPart, IngestManifest]):
         if self._given.unfetched and self._looks_at_media():
             self._given.fetch_all()
             self.sources = expander.sources(self._given.files)
-        _require_columns(self.sources, "--column", wanted)
-        _require_columns(self.sources, "--keep", builder.keep.values())
+        self.transform = RecordTransform.read(settings.transform) if settings.transform else None
+        tables = () if self.transform else self.sources  # A transform may add any column.
+        _require_columns(tables, "--column", wanted)
+        _require_columns(tables, "--keep", builder.keep.values())
         self.recaptions = recaptions(self.sources, settings.recaption)
-        self._parser = RecordParser(settings, builder, where, self.recaptions)
+        self._parser = RecordParser(settings, builder, where, self.recaptions, self.transform)
         self._lookups = [*(lookup for test in where for lookup in test.lookups), *builder.lookups]
         for lookup in self._lookups:
-            _require_columns(self.sources, lookup.flag, [lookup.name])
+            _require_columns(tables, lookup.flag, [lookup.name])
         roots = {source.roots for source in self.sources if settings.by_name}
         folders = [
             f for source in self.sources for f in (os.path.dirname(source.name), *source.roots)
@@ -119,7 +122,10 @@ class IngestStage(Stage[IngestPart, IngestManifest]):
         return parts
 
     def plan(self) -> StagePlan[IngestPart]:
-        check = partial(require_somewhere, self._lookups)
+        def check(records: Iterator[Any]) -> None:
+            changed = self.transform.each(records) if self.transform else records
+            require_somewhere(self._lookups, changed)
+
         plan = plan_parts(self.sources, self.fraction, self.settings.limit, check)
         if self.settings.dedup:
             plan.parts = mark_repeats(plan.parts, self._parser, self._locator)
@@ -135,7 +141,8 @@ class IngestStage(Stage[IngestPart, IngestManifest]):
         captions = {
             path: storage.content_digest(path) for path in {stream.path for stream in beside}
         }
-        return {"annotations": annotations, "captions": dict(sorted(captions.items()))}
+        code = {"transform": self.transform.digest()} if self.transform else {}
+        return {"annotations": annotations, "captions": dict(sorted(captions.items())), **code}
 
     def versions(self) -> dict[str, str]:
         """A copy of a pipe is new each time, so all of it is digested. A Hub file never changes."""
@@ -247,7 +254,11 @@ def _checked_settings(settings: IngestSettings, base: str) -> IngestSettings:
     roots = [storage.absolute(root) for root in settings.media_root]
     # All stages share a recipe's seed. A new one must redo ingest only if it draws prompts.
     seed = settings.seed if len(settings.user) > 1 else 0
-    return settings.replace(media_root=roots, recaption=recaption, seed=seed)
+    transform = settings.transform
+    if transform is not None:
+        path, function = split_transform(transform)
+        transform = f"{storage.absolute(storage.join(base, os.path.expanduser(path)))}:{function}"
+    return settings.replace(media_root=roots, recaption=recaption, seed=seed, transform=transform)
 
 
 def _require_columns(sources: Sequence[AnnotationFile], flag: str, names: Iterable[str]) -> None:

@@ -1,30 +1,24 @@
 """The values in records: their limits, and reading them as text, numbers, lists and file names."""
 
-import ast
-import io
 import math
 import re
-import reprlib
-import tokenize
-import warnings
 from collections.abc import Callable
 from decimal import Decimal
 from typing import Any
 
-import msgspec
 from msgspec import Struct
 
 from mmprep.errors import BadSample
+from mmprep.query.values import bad_record as bad_record
+from mmprep.query.values import brief as brief
+from mmprep.query.values import decode_json as decode_json
+from mmprep.query.values import is_missing as is_missing
+from mmprep.query.values import structured as structured
 
 MAX_RECORD_BYTES = 64 << 20
 """The largest record of a text file or a pickle, including any base64 media."""
 MAX_DEPTH = 100
 """How deeply lists and objects may be nested."""
-
-decode_json = msgspec.json.Decoder().decode
-
-_BRIEF = reprlib.Repr()
-_BRIEF.maxlevel, _BRIEF.maxstring, _BRIEF.maxother = 3, 80, 80
 
 
 class TarMedia(Struct):
@@ -37,22 +31,6 @@ class TarMedia(Struct):
     data: bytes | None
     """The content, if the tar has no byte ranges to refer to."""
     crc32: int | None = None
-
-
-def brief(value: object) -> str:
-    """A short form of any value, for messages.
-
-    >>> brief(list(range(100)))
-    '[0, 1, 2, 3, 4, 5, ...]'
-    """
-    try:
-        return _BRIEF.repr(value)[:200]
-    except ValueError:
-        return "a number of thousands of digits"
-
-
-def bad_record(message: str) -> BadSample:
-    return BadSample("bad_record", message)
 
 
 def too_large() -> BadSample:
@@ -88,49 +66,8 @@ def decode_text(data: bytes) -> str:
 Fields = dict[str, Any]
 """A record's values by the names in `fields.py`. None of them is missing."""
 
-_LONGEST_LITERAL = 1 << 20
 _NESTED = (dict, list, tuple)
 _KEPT_IN_JSON = (str, int, *_NESTED)
-
-
-def is_missing(value: Any) -> bool:
-    """Null, NaN, and text or a list that is empty."""
-    return value is None or value != value or value in ("", [])
-
-
-def structured(value: Any) -> Any:
-    """For a field that cannot be text: a list or object that a table holds as JSON, or as Python
-    prints it. Anything else is returned as it is.
-
-    >>> structured('["a"]'), structured("[{'a': None}]"), structured("[1] a.jpg")
-    (['a'], [{'a': None}], '[1] a.jpg')
-    >>> structured("['a.jpg' 'b.jpg']")
-    ['a.jpg', 'b.jpg']
-    """
-    if not isinstance(value, str) or value[:1] + value[-1:] not in ("[]", "{}"):
-        return value
-    try:
-        return decode_json(value)
-    except (ValueError, RecursionError):
-        pass
-    if len(value) > _LONGEST_LITERAL:
-        return value
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            return decode_json(msgspec.json.encode(ast.literal_eval(_with_commas(value))))
-    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError, tokenize.TokenError):
-        return value
-
-
-def _with_commas(text: str) -> str:
-    """Add the commas that NumPy leaves out of lists. Python would join the strings instead."""
-    words, ended = [], False
-    for token in tokenize.generate_tokens(io.StringIO(text).readline):
-        if word := token.string.strip():
-            is_text = token.type == tokenize.STRING
-            words += [",", word] if ended and (is_text or word == "{") else [word]
-            ended = is_text or word == "}"
-    return " ".join(words)
 
 
 def is_turns(value: Any) -> bool:

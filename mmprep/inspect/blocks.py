@@ -8,7 +8,7 @@ from typing import Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-_QUANTILES = {"least": 0, "25%": 25, "median": 50, "75%": 75, "90%": 90, "99%": 99, "most": 100}
+QUANTILES = {"least": 0, "25%": 25, "median": 50, "75%": 75, "90%": 90, "99%": 99, "most": 100}
 _WIDE = 16
 """Lengths that span more than this factor get bins that grow."""
 
@@ -70,7 +70,7 @@ class Histogram:
         below = 100 * self.counts.cumsum()
         return {
             name: int(self.values[below.searchsorted(percent * self.counts.sum())])
-            for name, percent in _QUANTILES.items()
+            for name, percent in QUANTILES.items()
         }
 
     def bins(self, most: int) -> list[tuple[int, int, int]]:

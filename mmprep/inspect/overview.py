@@ -13,8 +13,8 @@ from mmprep.format.manifest import (
     require_whole,
 )
 from mmprep.format.rejects import REJECTS
-from mmprep.ingest.plan import LEFT_OUT
-from mmprep.inspect import statistics
+from mmprep.format.unselected import LEFT_OUT
+from mmprep.inspect import curation, statistics
 from mmprep.inspect.blocks import Block, Problem, Rejects, Table, counted
 from mmprep.inspect.outputs import StageOutput
 from mmprep.inspect.summary import most_first, reject_examples
@@ -53,9 +53,11 @@ def _measured(
     if isinstance(manifest, IngestManifest):
         return statistics.of_samples(folder, manifest)
     if isinstance(manifest, EncodeManifest):
-        return statistics.of_encoded(folder, manifest, seq_lens, align)
+        blocks = statistics.of_encoded(folder, manifest, seq_lens, align)
+        return [*blocks, *curation.of_measures(folder, manifest)]
     assert isinstance(manifest, PackManifest)
-    return [*statistics.of_packs(folder, manifest), *waiting(folder, manifest, ranks)]
+    blocks = [*statistics.of_packs(folder, manifest), *waiting(folder, manifest, ranks)]
+    return [*blocks, *curation.of_unselected(folder, manifest)]
 
 
 def _mixture(manifest: PackManifest) -> Iterator[Table]:

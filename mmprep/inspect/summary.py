@@ -7,6 +7,7 @@ from mmprep import storage
 from mmprep.format.manifest import EncodeManifest, Manifest, PackManifest
 from mmprep.format.media_store import is_store_file
 from mmprep.format.rejects import REJECTS, Reject, read_rejects
+from mmprep.format.unselected import LEFT_OUT
 from mmprep.jobs.progress import format_bytes
 
 _MOST_NOTES = 10
@@ -36,6 +37,7 @@ def headline(folder: str, manifest: Manifest) -> str:
         if isinstance(manifest, PackManifest):
             account += " by weights" * (
                 not any(s.excluded + s.overlapping for s in manifest.sources)
+                and not any(note.startswith(LEFT_OUT) for note in manifest.notes)
             )
     return f"{manifest.command()} {folder}: {account}"
 

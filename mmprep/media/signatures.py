@@ -22,7 +22,11 @@ _FLAT = 8
 """Levels within which all of a blank picture lies, in each channel."""
 _SILENT = 1e-3
 """The peak of a silent sound: -60 dBFS."""
-_LOW_RATE, _BLOCK, _FRAME = 4000, 16, 256
+_LOW_RATE, _TAPS, _BLOCK, _FRAME = 4000, 6, 64, 256
+"""Codecs and resamplers leave the lowest frequencies alone, so only those are kept."""
+_SMOOTHING = np.hanning(26)[1:-1]
+_EDGES = np.linspace(-1.65, 1.65, 4 * ENVELOPE + len(_SMOOTHING) - 3)
+"""In spreads from the centre. An even sound ends at 1.73."""
 
 Floats = NDArray[np.float32]
 
@@ -61,42 +65,51 @@ def picture_signature(pixels: NDArray[np.uint8]) -> tuple[bytes, bool]:
 
 
 def sound_signature(wave: Floats, rate: int) -> tuple[bytes, bool]:
-    """Its loudness over time and its mean spectrum, below 2 kHz. Also whether it is silent."""
+    """Its loudness over time and its mean spectrum, below 1.5 kHz. Also whether it is silent."""
     from scipy.fft import rfft
 
-    whole, wave = wave, wave[: SOUND_SECONDS * rate]
-    step = max(1, round(rate / _LOW_RATE))
-    if len(wave) < step * _FRAME:
-        wave = np.pad(wave, (0, step * _FRAME - len(wave)))
-    low = wave[: len(wave) // step * step].reshape(-1, step) @ np.full(step, 1 / step, np.float32)
+    step, taps = _low_pass(rate)
+    start = wave[: SOUND_SECONDS * rate]
+    if len(start) < (least := step * (_FRAME + _TAPS)):
+        start = np.pad(start, (0, least - len(start)))
+    phases = taps @ start[: len(start) // step * step].reshape(-1, step).T
+    low = phases[0, : 1 - _TAPS]
+    for tap in range(1, _TAPS):
+        low += phases[tap, tap : tap + len(low)]
     low -= low.mean()
     blocks = low[: len(low) // _BLOCK * _BLOCK].reshape(-1, _BLOCK)
     energy = np.einsum("ij,ij->i", blocks, blocks).astype(np.float64)
-    silent = bool(energy.max() < _BLOCK * _SILENT**2 and np.abs(whole).max(initial=0) < _SILENT)
-    if not energy.any():
+    silent = bool(energy.max() < _BLOCK * _SILENT**2 and np.abs(wave).max(initial=0) < _SILENT)
+    if not 0 < energy.sum() < np.inf:
         return bytes(ENVELOPE + BANDS), silent
 
-    frames = low[: len(low) // _FRAME * _FRAME].reshape(-1, _FRAME)
-    spectra = rfft(frames * _window()).view(np.float32)
+    spectra = rfft(low[: len(low) // _FRAME * _FRAME].reshape(-1, _FRAME)).view(np.float32)
     power = np.einsum("ij,ij->j", spectra, spectra).reshape(-1, 2).sum(axis=1)
     bands = np.sqrt(_bands(rate / step) @ power)
-    return _stretched(_envelope(energy)) + _stretched(bands), silent
+    levels = np.append(_envelope(energy), bands * (255 / (bands.max() or 1)))
+    return np.nan_to_num(levels + 0.5).clip(0, 255).astype(np.uint8).tobytes(), silent
 
 
 def _envelope(energy: NDArray[np.float64]) -> NDArray[np.float64]:
-    """Around the energy's centre and as wide as its spread, which a codec's delay cannot move."""
-    times, total = np.arange(len(energy)) + 0.5, energy.sum()
-    centre = energy @ times / total
-    spread = max(np.sqrt(energy @ (times - centre) ** 2 / total), 1)
-    edges = centre + spread * np.linspace(-2, 2, 4 * ENVELOPE + 9)
+    """Around the sound's centre and as wide as its spread, which a codec's delay cannot move."""
+    times, weights = np.arange(len(energy)) + 0.5, np.sqrt(np.sqrt(energy))
+    centre = weights @ times / (total := weights.sum())
+    spread = max(np.sqrt(weights @ (times - centre) ** 2 / total), 1)
+    edges = centre + spread * _EDGES
     until = np.interp(edges, np.arange(len(energy) + 1), np.append(0, energy.cumsum()))
-    smooth = np.convolve(np.diff(until), np.hanning(14)[1:-1], "valid")[::4]
-    return np.sqrt(smooth.clip(0))
+    loudness = np.convolve(np.diff(until), _SMOOTHING, "valid")[::4].clip(0) ** 0.25
+    # In deviations, so that steady sounds such as rain are told apart by their small changes.
+    mean = loudness.mean()
+    return np.asarray(128 + 50 * (loudness - mean) / (max(loudness.std(), mean / 100) or 1))
 
 
 @cache
-def _window() -> Floats:
-    return np.hanning(_FRAME).astype(np.float32)
+def _low_pass(rate: int) -> tuple[int, Floats]:
+    """Every how many samples one is kept, and a filter that is the same in seconds at any rate."""
+    step, span = max(1, round(rate / _LOW_RATE)), _TAPS / _LOW_RATE / 1.1
+    times = (np.arange(_TAPS * step) - (_TAPS * step - 1) / 2) / rate
+    taps = np.cos(np.pi * (times / span).clip(-0.5, 0.5)) ** 2 * np.sinc(3000 * times)
+    return step, (taps / taps.sum()).reshape(_TAPS, step).astype(np.float32)
 
 
 @cache
@@ -104,7 +117,3 @@ def _bands(rate: float) -> Floats:
     """At the same frequencies for every sample rate."""
     centres = np.linspace(100, 1500, BANDS) * _FRAME / max(rate, 3200) + 0.5
     return _triangles(centres, 2 * (centres[1] - centres[0]), _FRAME // 2 + 1)
-
-
-def _stretched(values: NDArray[np.floating]) -> bytes:
-    return bytes((values * (255 / (values.max() or 1)) + 0.5).astype(np.uint8))

@@ -9,6 +9,7 @@ import pyarrow as pa
 from mmprep import storage
 from mmprep.format.encoded import index_name, read_index
 from mmprep.format.manifest import File
+from mmprep.format.meta import Document
 from mmprep.format.records import BLOCK
 from mmprep.pack.binpack.best_fit import Ints
 from mmprep.pack.budgets import Measure, aligned, pack_budgets
@@ -93,6 +94,20 @@ class Catalogue:
         return [
             StoredDocument.read(self.tars[tar], offset, size) for tar, offset, size, _ in places
         ]
+
+    def openers(self, tar: int) -> Ints:
+        """The first document of each of a part's samples."""
+        first, stop = self.part_starts[tar : tar + 2]
+        rows: Ints = first + np.flatnonzero(self.columns["opens"][first:stop] == SAMPLE)
+        return rows
+
+    def heads(self, tar: int, documents: Ints) -> Iterator[Document]:
+        """What `meta.json` says of these documents of one part."""
+
+        def read(place: tuple[int, int, int, int]) -> Document:
+            return StoredDocument.read(self.tars[tar], place[1], place[2]).meta.documents[0]
+
+        return storage.each(read, self.places[documents].tolist(), self.tars[tar])
 
     def replace(self, changes: dict[int, list[dict[str, int]]]) -> None:
         """Make one row of each of these documents for each of its sets of new values."""

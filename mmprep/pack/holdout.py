@@ -1,8 +1,7 @@
 """The validation split. Samples that share a media file, a record or a field stay on one side."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from functools import partial
+from collections.abc import Callable, Iterator, Sequence
 from itertools import chain
 
 import numpy as np
@@ -16,22 +15,26 @@ from mmprep.format.manifest import digest
 from mmprep.format.meta import Document
 from mmprep.pack.binpack.best_fit import Ints
 from mmprep.pack.catalogue import SAMPLE, Catalogue
-from mmprep.pack.document import StoredDocument
+from mmprep.pack.curate.neighbours import components
 from mmprep.pack.mixture import Input
 from mmprep.pack.settings import PackSettings
 from mmprep.settings import suggest
 
 Links = tuple[Ints, Ints]
 """Documents, and a key of 64 bits beside each. Equal keys link their documents."""
+Copies = Callable[[], Sequence[Links]]
+"""Links the copies of media. Finding those takes time, so it is called only for a split."""
 
 _FEW = 10
 """Samples. A split that is no further from its share is not worth a note."""
 _ODD = np.uint64(0x9E3779B97F4A7C15)
 
 
-def links(catalogue: Catalogue, inputs: Sequence[Input], values: Sequence[Links]) -> Links:
+def links(
+    catalogue: Catalogue, inputs: Sequence[Input], values: Sequence[Links], copies: Copies
+) -> Links:
     """By record and media, and by the `values` of fields."""
-    pieces = chain(_origins_and_media(catalogue, inputs), values)
+    pieces = chain(copies(), _origins_and_media(catalogue, inputs), values)
     documents, keys = map(np.concatenate, zip(*pieces, strict=True))
     return documents, keys
 
@@ -72,15 +75,12 @@ def _values_of(
     catalogue: Catalogue, field: str, inputs: Sequence[int], notes: Counter[str]
 ) -> Iterator[Links]:
     """The index has no fields, so this reads the head of each sample of these inputs."""
-    opens, seen = catalogue.columns["opens"] == SAMPLE, set[str]()
+    seen = set[str]()
     having = lacking = 0
     for number in inputs:
         for tar in range(*catalogue.first_parts[number : number + 2]):
-            first, stop = catalogue.part_starts[tar : tar + 2]
-            rows, path = first + np.flatnonzero(opens[first:stop]), catalogue.tars[tar]
-            read = storage.each(partial(_document, path), catalogue.places[rows].tolist(), path)
-            owners, digests = [], []
-            for row, document in zip(rows.tolist(), read, strict=True):
+            rows, owners, digests = catalogue.openers(tar), [], []
+            for row, document in zip(rows.tolist(), catalogue.heads(tar, rows), strict=True):
                 values = _values(document, field)
                 owners += [row] * len(values)
                 digests += [digest([field, value]) for value in values]
@@ -92,10 +92,6 @@ def _values_of(
         raise SettingsError(f"no sample has a value for --validation-by {field}; {hint}")
     if lacking:
         notes[f"sample(s) without {field!r}, grouped by their media alone"] += lacking
-
-
-def _document(path: str, place: tuple[int, int, int, int]) -> Document:
-    return StoredDocument.read(path, place[1], place[2]).meta.documents[0]
 
 
 def _values(document: Document, field: str) -> list[str]:
@@ -125,6 +121,7 @@ def hold_out(
     settings: PackSettings,
     values: Sequence[Links],
     notes: Counter[str],
+    copies: Copies = tuple,
 ) -> Ints:
     """Whether each sample is held out: if its family's lot is below its input's share."""
     trained = {
@@ -140,7 +137,7 @@ def hold_out(
     if not any(numbers and share for numbers, share in pools):
         return catalogue.samples_of([])
 
-    family = _families(catalogue, links(catalogue, inputs, values))
+    family = _families(catalogue, links(catalogue, inputs, values, copies))
     held, barred = np.zeros((2, family.max() + 1), bool)
     barred[
         family[catalogue.samples_of([n for numbers, share in pools if not share for n in numbers])]
@@ -221,12 +218,16 @@ def _nothing_held(share: float, names: Sequence[str], sizes: Ints) -> SettingsEr
 
 
 def overlapping(
-    catalogue: Catalogue, inputs: Sequence[Input], values: Sequence[Links], held: Ints
+    catalogue: Catalogue,
+    inputs: Sequence[Input],
+    values: Sequence[Links],
+    held: Ints,
+    copies: Copies = tuple,
 ) -> Ints:
     """Whether each sample has the record, a media file or a value of one of the `held` samples."""
     if not held.any():
         return held
-    documents, keys = links(catalogue, inputs, values)
+    documents, keys = links(catalogue, inputs, values, copies)
     samples = ((catalogue.columns["opens"] == SAMPLE).cumsum(dtype=np.int32) - 1)[documents]
     # Not `np.isin`, which would sort the keys of all the training samples.
     taken = np.unique(keys[held[samples]])
@@ -238,17 +239,12 @@ def overlapping(
 
 def _families(catalogue: Catalogue, linked: Links) -> Ints:
     """A number for each sample, equal for those that a chain of shared keys links."""
-    from scipy.sparse import coo_array
-    from scipy.sparse.csgraph import connected_components
-
     documents, keys = linked
     del linked
     order = np.argsort(keys)
     keys, documents = keys[order], documents[order]
     same = np.flatnonzero(keys[1:] == keys[:-1])
-    count = int(catalogue.part_starts[-1])
-    edges = np.ones(len(same), bool), (documents[same], documents[same + 1])
     # The documents of a pair share their record, so the first stands for both.
-    _, family = connected_components(coo_array(edges, (count, count)), directed=False)
+    family = components(int(catalogue.part_starts[-1]), documents[same], documents[same + 1])
     result: Ints = family[catalogue.starts(SAMPLE)[:-1]]
     return result

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache, partial
 from itertools import pairwise
 
 import numpy as np
@@ -18,6 +19,8 @@ from mmprep.format.roles import PLAIN
 from mmprep.jobs.tally import Tally
 from mmprep.pack.binpack.best_fit import Ints
 from mmprep.pack.catalogue import SAMPLE, Catalogue
+from mmprep.pack.curate.curator import Curator
+from mmprep.pack.curate.items import MeasuredItems
 from mmprep.pack.holdout import field_values, hold_out, overlapping
 from mmprep.pack.mixture import MAX_WEIGHT, Input, split_name
 from mmprep.pack.settings import PackSettings
@@ -111,16 +114,28 @@ class SampleSelection:
     validation: Subset
     tally: Tally
     cuts: Cuts
+    listing: bytes | None
+    """Of the samples that curation left out, if there are any."""
 
 
 def select(
-    inputs: Sequence[Input], catalogue: Catalogue, settings: PackSettings, lists: Sequence[IdList]
+    inputs: Sequence[Input],
+    catalogue: Catalogue,
+    settings: PackSettings,
+    lists: Sequence[IdList],
+    curator: Curator | None = None,
 ) -> SampleSelection:
     spans = [slice(*edges) for edges in pairwise(catalogue.source_starts)]
     notes = Counter[str]()
-    held, listed, shared = _set_aside(inputs, catalogue, settings, lists, notes)
+    items = MeasuredItems(inputs, curator.benchmarks if curator else ())
+    held, listed, shared = _set_aside(inputs, catalogue, settings, lists, items, notes)
     wanted = catalogue.samples_of([n for n, source in enumerate(inputs) if source.weight])
     wanted &= ~(listed | shared)
+    listing = None
+    if curator:
+        wanted, listing = curator.curate(catalogue, items, wanted, notes)
+        held = held & wanted
+    del items
     fates = settle_overlong(catalogue, wanted, settings)
     usable = np.ones(len(wanted), bool)
     usable[[sample for sample, fate in fates.items() if isinstance(fate, Reject)]] = False
@@ -173,7 +188,7 @@ def select(
         )
     if validation.samples and not train.samples:
         raise SettingsError("nothing is left to train on; lower --validation, or raise the weights")
-    return SampleSelection(train, validation, tally, cuts)
+    return SampleSelection(train, validation, tally, cuts, listing)
 
 
 def _set_aside(
@@ -181,17 +196,20 @@ def _set_aside(
     catalogue: Catalogue,
     settings: PackSettings,
     lists: Sequence[IdList],
+    items: MeasuredItems,
     notes: Counter[str],
 ) -> tuple[Ints, Ints, Ints]:
     """The samples that are held out, excluded by id, and dropped for overlap. None is two."""
     values = field_values(catalogue, inputs, settings.validation_by, notes)
     # Before ids, lengths and weights have any say, so that other ones hold out the same samples.
-    drawn = hold_out(catalogue, inputs, settings, values, notes)
+    copies = cache(partial(items.links, settings.max_distance))
+    drawn = hold_out(catalogue, inputs, settings, values, notes, copies)
     listed = excluded(catalogue, lists, notes)
     notes["sample(s) left out by --exclude-ids"] += int(np.count_nonzero(listed))
     whole = catalogue.samples_of([n for n, s in enumerate(inputs) if s.weight and s.held_out])
     trained = catalogue.samples_of([n for n, s in enumerate(inputs) if s.weight and not s.held_out])
-    shared = overlapping(catalogue, inputs, values, whole & ~listed) & trained & ~(drawn | listed)
+    shared = overlapping(catalogue, inputs, values, whole & ~listed, copies)
+    shared &= trained & ~(drawn | listed)
     if values and not (drawn | whole).any():
         notes["sample(s) with --validation-by, but no --validation or --held-out"] += len(drawn)
     fate = "left out" if settings.overlap == "drop" else "kept by --overlap keep"

@@ -61,6 +61,33 @@ class PackSettings(Settings, frozen=True, kw_only=True):
             "one input. Repeatable."
         ),
     ] = ()
+    where: Annotated[
+        tuple[str, ...],
+        Meta(
+            description="Keep only samples that pass a test of their measures or fields, such as "
+            '"not blank and tokens < 4000". Repeatable.'
+        ),
+    ] = ()
+    dedup: Annotated[
+        Literal["exact", "near"] | None,
+        Meta(description="Leave out samples whose media and text are those of an earlier one."),
+    ] = None
+    decontaminate: Annotated[
+        tuple[str, ...],
+        PATH,
+        Meta(
+            description="[NAME=]DIR of an encoded benchmark: leave out the samples that show its "
+            "media or hold its questions. Repeatable."
+        ),
+    ] = ()
+    max_distance: Annotated[
+        float,
+        Meta(ge=0, le=4, description="How far a copy of media may differ. With 0, not at all."),
+    ] = 1.0
+    min_containment: Annotated[
+        float,
+        Meta(gt=0, le=1, description="The share of a benchmark's question that makes a leak."),
+    ] = 0.7
     loss_weight: Annotated[
         tuple[str, ...],
         Meta(description="NAME=WEIGHT: multiply the loss of that input's targets. Repeatable."),

@@ -38,6 +38,7 @@ from mmprep.format.shards import (
     reader_indexes,
     uses_name,
 )
+from mmprep.format.unselected import UNSELECTED
 from mmprep.format.work import USUAL_SIZES
 from mmprep.jobs.folder import OutputFolder
 from mmprep.jobs.options import RunOptions
@@ -45,6 +46,7 @@ from mmprep.jobs.output import PartOutput
 from mmprep.jobs.stage import Stage, StagePlan
 from mmprep.jobs.tally import Totals
 from mmprep.pack.catalogue import Catalogue
+from mmprep.pack.curate.curator import Curator
 from mmprep.pack.document import StoredDocument
 from mmprep.pack.mixture import (
     Input,
@@ -72,6 +74,7 @@ _SHARD_FILES = (
 class PackStage(Stage[ShardPlan, PackManifest]):
     manifest_type = PackManifest
     patterns = (
+        UNSELECTED,
         *(*_SHARD_FILES, *reader_indexes([])),
         *(VALIDATION + name for name in (*_SHARD_FILES, "wids-meta.json")),
     )
@@ -91,7 +94,10 @@ class PackStage(Stage[ShardPlan, PackManifest]):
         self.mixture = with_loss_weights(named(mixture), settings.loss_weight)
         self.settings = settings
         self.lists = read_lists(self.mixture, settings.exclude_ids)
-        self._digests = {source.folder: source.manifest.digest() for source in mixture}
+        self.curator = Curator(self.mixture, settings)
+        self._listing: bytes | None = None
+        read = [*mixture, *self.curator.benchmarks]
+        self._digests = {source.folder: source.manifest.digest() for source in read}
         self.tars = [
             storage.join(source.folder, part.name)
             for source in mixture
@@ -105,6 +111,10 @@ class PackStage(Stage[ShardPlan, PackManifest]):
         self._finder = MediaFinder([source.folder for source in mixture])
         self._links: list[Link] = []
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Workers have no use for the list of what was left out, which may be long."""
+        return {**vars(self), "_listing": None}
+
     def expect(self, output: str, options: RunOptions) -> None:
         if self.settings.media == "link":
             folders = [storage.real(source.folder) for source in self.mixture]
@@ -113,7 +123,8 @@ class PackStage(Stage[ShardPlan, PackManifest]):
     def plan(self) -> StagePlan[ShardPlan]:
         with reading(self._digests):
             catalogue = Catalogue(self.mixture, self.settings)
-            chosen = select(self.mixture, catalogue, self.settings, self.lists)
+            chosen = select(self.mixture, catalogue, self.settings, self.lists, self.curator)
+        self._listing = chosen.listing
         train = plan_packs(catalogue, chosen.train.uses, self.settings)
         held = plan_apart(catalogue, chosen.validation.uses, self.settings)
         shards = plan_shards(catalogue, train, self.settings)
@@ -157,6 +168,7 @@ class PackStage(Stage[ShardPlan, PackManifest]):
             "validation fields": [source.validation_by for source in mixture],
             "loss weights": [None if s.loss_weight == 1 else s.loss_weight for s in mixture],
             "places of the encoded folders": [link.relative or link.path for link in self._links],
+            "benchmarks": [source.manifest.digest() for source in self.curator.benchmarks],
             "excluded ids": [id_list.digest() for id_list in self.lists],
         }
         return {
@@ -211,7 +223,8 @@ class PackStage(Stage[ShardPlan, PackManifest]):
 
     def indexes(self, parts: Sequence[File]) -> Mapping[str, bytes]:
         """Other readers would find no media in linked shards, so those are not offered to them."""
-        return {} if self._links else reader_indexes(*_by_subset(parts))
+        listing = {UNSELECTED: self._listing} if self._listing else {}
+        return listing if self._links else {**reader_indexes(*_by_subset(parts)), **listing}
 
     def remarks(self, totals: Totals, probe: bool) -> list[str]:
         return [

@@ -25,7 +25,8 @@ from mmprep.format.encoded import (
     with_members,
 )
 from mmprep.format.layouts.features import FEATURES, Features
-from mmprep.format.manifest import EncodeManifest, File, reading
+from mmprep.format.manifest import EncodeManifest, File, read_listed, reading
+from mmprep.format.measures import measures_name
 from mmprep.format.media_store import MediaFinder
 from mmprep.format.meta import DECODED, MediaItem, Meta
 from mmprep.format.model import ModelInfo
@@ -167,6 +168,9 @@ class PartPrecomputer:
             end_tar(tar)
         out.list_part(part.table.name, tar, len(index))
         out.write_index(index_name(part.table.name), dump_index(index))
+        for file in self.manifest.indexes:
+            if file.name == measures_name(part.table.name):  # Every document has kept its row.
+                out.write_index(file.name, read_listed(self.folder, file))
 
     def _groups(self, record: Record) -> Iterator[_Group]:
         for item in record.meta.media:

@@ -45,7 +45,7 @@ from mmprep.stream.check import check_model
 
 class PrecomputeStage(Stage[EncodeWork, EncodeManifest]):
     manifest_type = EncodeManifest
-    patterns = ("part-*.tar", "part-*.parquet")
+    patterns = ("part-*.tar", "part-*.parquet", "measures/part-*.parquet")
     reuses = True
     settings: PrecomputeSettings
 

@@ -202,7 +202,9 @@ class _DryRun:
             if (output := encoded.get(dataset.name))
         ]
         whole = len(mixture) == len(recipe.datasets)
-        stage = PackStage([source for source, _ in mixture], recipe.pack) if whole else None
+        # A benchmark may be a dataset that is still to encode. Nothing then asks for the status.
+        settings = recipe.pack.without(["decontaminate"]) if self._changing else recipe.pack
+        stage = PackStage([source for source, _ in mixture], settings) if whole else None
         if self._changing or stage is None:
             status = _following(recipe.shards, f"it follows from {', '.join(self._changing)}")
         else:

@@ -97,13 +97,18 @@ _STAGES: dict[type[Settings], str] = {
 }
 
 
+_INGEST_ONLY = ("where",)
+"""Keys that were `ingest`'s before `pack` had such a setting, and whose values would fit both."""
+
+
 def _keys(*kinds: type[Settings]) -> Keys:
     """A name that stages share is a key for them all, and as STAGE_NAME a key for one."""
     uses = Counter(name for kind in _STAGES for name in kind.__struct_fields__)
     keys: Keys = {}
     for kind in kinds:
         for field in msgspec.structs.fields(kind):
-            keys.setdefault(field.name, []).append(KeyTarget(kind, field))
+            if kind is IngestSettings or field.name not in _INGEST_ONLY:
+                keys.setdefault(field.name, []).append(KeyTarget(kind, field))
             if kind in _STAGES and uses[field.name] > 1:
                 keys[f"{_STAGES[kind]}_{field.name}"] = [KeyTarget(kind, field)]
     return keys

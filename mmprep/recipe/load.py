@@ -21,6 +21,7 @@ from mmprep.ingest.settings import IngestSettings
 from mmprep.ingest.stage import IngestStage
 from mmprep.ingest.values import suffix_of
 from mmprep.jobs.options import RunOptions
+from mmprep.pack.curate.leaks import open_benchmarks
 from mmprep.pack.mixture import NAME, Input, split_name
 from mmprep.pack.settings import PackSettings
 from mmprep.precompute.settings import PrecomputeSettings
@@ -82,8 +83,11 @@ class _Entry:
     """How many of its records to draw. That becomes a weight, once they are counted."""
 
 
-def load_recipe(path: str, **options: object) -> Recipe:
-    """Paths in a recipe are relative to its own folder. `options` override its `RunOptions`."""
+def load_recipe(path: str, *, allow_code: bool = False, **options: object) -> Recipe:
+    """Paths in a recipe are relative to its own folder. `options` override its `RunOptions`.
+
+    Only the caller can `allow_code`, never the recipe.
+    """
     if storage.file_size(path) is None:
         raise SettingsError(f"{path} is not a file; name a recipe")
     refuse_unknown(options, RunOptions.__struct_fields__)
@@ -106,6 +110,12 @@ def load_recipe(path: str, **options: object) -> Recipe:
         inheritance = Inheritance(names)
         for entry in entries:
             with within(f"dataset {entry.name!r}"):
+                code = _pick(IngestSettings, top, entry.values).transform
+                if code and not allow_code:
+                    raise SettingsError(
+                        f"'transform' would run the code in {code}; read it, and if you trust it, "
+                        "add --allow-code to the command"
+                    )
                 datasets.append(_dataset(entry, top, base, output, inheritance))
         inheritance.require_used()
         if all(dataset.share.held_out for dataset in datasets):
@@ -120,7 +130,23 @@ def load_recipe(path: str, **options: object) -> Recipe:
         ]
         lists = [_id_file(base, file, names) for file in pack.exclude_ids]
         frozen = _precompute(_pick(PrecomputeSettings, top), top, base)
-        return Recipe(output, datasets, pack.replace(exclude_ids=lists), running, frozen)
+        benchmarks = [_benchmark(base, text, datasets) for text in pack.decontaminate]
+        pack = pack.replace(exclude_ids=lists, decontaminate=benchmarks)
+        return Recipe(output, datasets, pack, running, frozen)
+
+
+def _benchmark(base: str, text: str, datasets: list[Dataset]) -> str:
+    """From a dataset's name, or [NAME=]DIR. A folder is opened now: `pack` may be hours away."""
+    if dataset := next((dataset for dataset in datasets if dataset.name == text), None):
+        if dataset.share.weight and not dataset.share.held_out:
+            raise SettingsError(
+                f"'decontaminate' names {text!r}, which is trained on; give it `weight: 0` or "
+                "`held_out: true`"
+            )
+        return f"{text}={dataset.encoded}"
+    name, path = split_name(text)
+    open_benchmarks([found := f"{name}=" * bool(name) + _beside(base, path)])
+    return found
 
 
 def _precompute(settings: PrecomputeSettings, top: Values, base: str) -> PrecomputeSettings:

@@ -11,8 +11,8 @@ from random import Random
 from typing import Any
 
 from mmprep.errors import BadSample, SettingsError
-from mmprep.ingest.fields import require_somewhere
-from mmprep.ingest.filters.where import WhereFilter
+from mmprep.query.lookup import require_somewhere
+from mmprep.query.where import WhereFilter
 from tools.fuzz.common import damaged, text
 
 _SIGNS = [*"aB'\"\\` #é(", " and ", "n"]

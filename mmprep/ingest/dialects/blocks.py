@@ -8,8 +8,8 @@ import json
 from collections.abc import Callable
 from typing import Any
 
-from mmprep.ingest.fields import plain_key
 from mmprep.ingest.values import as_number, bad_record, brief, json_value, kind_of
+from mmprep.query.lookup import plain_key
 
 ContentBlock = dict[str, Any]
 

@@ -16,14 +16,7 @@ from mmprep.ingest.dialects.record_plan import RecordPlan, plan_record
 from mmprep.ingest.dialects.templates import PromptDialect
 from mmprep.ingest.dialects.timed import split_timed
 from mmprep.ingest.dialects.unread import require_harmless, require_no_media
-from mmprep.ingest.fields import (
-    OF_THE_ANSWER,
-    FieldPath,
-    look_inside,
-    parse_columns,
-    parse_names,
-    plain_key,
-)
+from mmprep.ingest.fields import OF_THE_ANSWER, parse_columns, parse_names
 from mmprep.ingest.settings import IngestSettings
 from mmprep.ingest.values import (
     Fields,
@@ -34,6 +27,7 @@ from mmprep.ingest.values import (
     kind_of,
     suffix_of,
 )
+from mmprep.query.lookup import FieldPath, look_inside, plain_key
 from mmprep.sample import Sample
 
 _MOST_CACHED = 1000

@@ -6,7 +6,6 @@ from typing import Any, TypeVar
 
 from mmprep.ingest.dialects.selection import SELECTING_KEYS, select
 from mmprep.ingest.dialects.unread import refusal_inside
-from mmprep.ingest.fields import plain_key
 from mmprep.ingest.locate.embedded import (
     BASE64_MEDIA,
     embedded_bytes,
@@ -15,6 +14,7 @@ from mmprep.ingest.locate.embedded import (
 )
 from mmprep.ingest.locate.paths import MediaReference, portable
 from mmprep.ingest.values import TarMedia, bad_record, brief, is_missing, kind_of
+from mmprep.query.lookup import plain_key
 from mmprep.sample import Audio, Media, Video
 
 M = TypeVar("M", bound=Media)

@@ -19,11 +19,9 @@ from mmprep.ingest.fields import (
     TAR_KEY,
     TEXT_FIELDS,
     ColumnMap,
-    FieldPath,
-    path_to,
-    plain_key,
 )
 from mmprep.ingest.values import Fields, brief
+from mmprep.query.lookup import FieldPath, path_to, plain_key
 from mmprep.sample import Sample
 from mmprep.settings import suggest
 

@@ -10,17 +10,9 @@ from mmprep.ingest.dialects.documents import read_caption
 from mmprep.ingest.dialects.lhotse import is_cut
 from mmprep.ingest.dialects.media import items_of
 from mmprep.ingest.dialects.unread import Suspect, suspects
-from mmprep.ingest.fields import (
-    MEDIA_FIELDS,
-    OF_THE_ANSWER,
-    SPELLINGS,
-    TAR_KEY,
-    ColumnMap,
-    FieldPath,
-    path_to,
-    plain_key,
-)
+from mmprep.ingest.fields import MEDIA_FIELDS, OF_THE_ANSWER, SPELLINGS, TAR_KEY, ColumnMap
 from mmprep.ingest.values import Fields, bad_record, text_list
+from mmprep.query.lookup import FieldPath, path_to, plain_key
 
 Rewrite = Callable[[Fields, ParseContext], None]
 

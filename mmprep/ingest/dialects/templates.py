@@ -17,17 +17,10 @@ from mmprep.ingest.dialects.context import ParseContext
 from mmprep.ingest.dialects.detect import Dialect, RecordSchema
 from mmprep.ingest.dialects.grounding import add_text, read_box, read_points
 from mmprep.ingest.dialects.media import ListedMedia, listed_media, split_placeholders
-from mmprep.ingest.fields import (
-    MEDIA_FIELDS,
-    OF_THE_ANSWER,
-    SPELLINGS,
-    ColumnMap,
-    FieldLookup,
-    path_to,
-    plain_key,
-)
+from mmprep.ingest.fields import MEDIA_FIELDS, OF_THE_ANSWER, SPELLINGS, ColumnMap
 from mmprep.ingest.settings import IngestSettings
 from mmprep.ingest.values import Fields, bad_record, brief, json_value, structured, text_of
+from mmprep.query.lookup import FieldLookup, path_to, plain_key
 from mmprep.sample import Sample, Text, Turn
 from mmprep.settings import suggest
 

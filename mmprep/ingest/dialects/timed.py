@@ -4,17 +4,9 @@ from collections.abc import Collection
 from typing import Any
 
 from mmprep.ingest.dialects.media import items_of, name_of
-from mmprep.ingest.fields import (
-    FIELD_OF,
-    MEDIA_FIELDS,
-    SPELLINGS,
-    ColumnMap,
-    FieldPath,
-    look_inside,
-    path_to,
-    plain_key,
-)
+from mmprep.ingest.fields import FIELD_OF, MEDIA_FIELDS, SPELLINGS, ColumnMap
 from mmprep.ingest.values import bad_record, kind_of, structured
+from mmprep.query.lookup import FieldPath, look_inside, path_to, plain_key
 
 _CAPTIONS = ("sentences", *SPELLINGS["caption"])
 _NAMES = ("video_id", "videoid", "id")

@@ -16,8 +16,8 @@ from mmprep.ingest.dialects.media import ListedMedia, split_placeholders
 from mmprep.ingest.dialects.parts import are_plain, is_kind, is_part, read_parts, spelt_parts
 from mmprep.ingest.dialects.selection import SELECTING_KEYS
 from mmprep.ingest.dialects.tools import read_calls
-from mmprep.ingest.fields import plain_key
 from mmprep.ingest.values import as_number, bad_record, brief, json_value, text_of, truth
+from mmprep.query.lookup import plain_key
 from mmprep.sample import MAX_LOSS_WEIGHT, Role, Text, Turn
 
 _NAMES: dict[Role, tuple[str, ...]] = {

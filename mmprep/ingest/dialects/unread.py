@@ -12,7 +12,7 @@ from functools import lru_cache
 from typing import Any
 
 from mmprep.errors import BadSample
-from mmprep.ingest.fields import FIELD_OF, MEDIA_FIELDS, SPELLINGS, plain_key
+from mmprep.ingest.fields import FIELD_OF, MEDIA_FIELDS, SPELLINGS
 from mmprep.ingest.locate.embedded import BASE64_MEDIA
 from mmprep.ingest.values import (
     TarMedia,
@@ -25,6 +25,7 @@ from mmprep.ingest.values import (
     suffix_of,
     truth,
 )
+from mmprep.query.lookup import plain_key
 from mmprep.sample import Audio, Image, Sample, Text, Turn, Video
 
 _START = r"(start|begin)(_?(time|sec|secs|seconds?|s|ms|offset|timestamp))?|time_?start|onset"

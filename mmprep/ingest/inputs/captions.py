@@ -11,13 +11,14 @@ from typing import Any
 
 from mmprep import storage
 from mmprep.errors import BadSample, SettingsError
-from mmprep.ingest.fields import FIELD_OF, MEDIA_FIELDS, TEXT_FIELDS, plain_key
+from mmprep.ingest.fields import FIELD_OF, MEDIA_FIELDS, TEXT_FIELDS
 from mmprep.ingest.readers.base import value_or_error
 from mmprep.ingest.readers.json_files import parse_json
 from mmprep.ingest.readers.members import CAPTIONS, RecordFiles, stems_of
 from mmprep.ingest.readers.stream import FileStream
 from mmprep.ingest.settings import IngestSettings
 from mmprep.ingest.values import KINDS, bad_record, decode_text, kind_of, suffix_of
+from mmprep.query.lookup import plain_key
 
 Listing = Mapping[str, Sequence[str]]
 """The names of the files in each folder."""

@@ -50,18 +50,18 @@ def storable(record: Any) -> Any | BadSample:
     if isinstance(record, BadSample):
         return record
     try:
-        return value_or_error(normalise, record, _builtin)
+        return value_or_error(normalise, record, stored_value)
     except RecursionError:  # An object that only ever converts to another like itself.
         return too_deep()
 
 
-def _builtin(value: Any) -> Any:
+def stored_value(value: Any) -> Any:
     """One value as a built-in type. Media becomes Hugging Face's {bytes, path}."""
     if value is None or type(value) in (str, int, float, bool, bytes, list):
         return value
     match value:
         case {"array": array, "sampling_rate": rate} if array is not None:
-            sound = {"array": _array(array), "sampling_rate": normalise(rate, _builtin)}
+            sound = {"array": _array(array), "sampling_rate": normalise(rate, stored_value)}
             return {"bytes": wav_bytes(sound), "path": "sound.wav"}
         case Mapping():
             return {str(key): item for key, item in value.items()}
@@ -76,13 +76,13 @@ def _builtin(value: Any) -> Any:
         case _ if _is(value, "PIL.Image", "Image"):
             return image_file(value)
         case _ if hasattr(value, "_hf_encoded"):  # A decoder of sound or video from `datasets`.
-            return _builtin(value._hf_encoded)
+            return stored_value(value._hf_encoded)
         case _ if hasattr(value, "__array__"):
             array = np.asarray(_array(value))
             is_picture = array.dtype == np.uint8 and array.ndim in (3, 4)
-            return pixels_file(array) if is_picture else _builtin(array.tolist())
+            return pixels_file(array) if is_picture else stored_value(array.tolist())
         case _ if dataclasses.is_dataclass(value):
-            return _builtin({f.name: getattr(value, f.name) for f in dataclasses.fields(value)})
+            return stored_value({f.name: getattr(value, f.name) for f in dataclasses.fields(value)})
         case int() | float():
             return value.real
         case _ if type(value).__module__.partition(".")[0] in _KEPT_AS_TEXT:

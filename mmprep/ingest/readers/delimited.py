@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from mmprep.errors import RunError, SettingsError
 from mmprep.ingest import values
-from mmprep.ingest.fields import FIELD_OF, plain_key
+from mmprep.ingest.fields import FIELD_OF
 from mmprep.ingest.readers import stream
 from mmprep.ingest.readers.base import (
     AnnotationFile,
@@ -33,6 +33,7 @@ from mmprep.ingest.values import (
     structured,
     too_large,
 )
+from mmprep.query.lookup import plain_key
 
 
 class CsvRow(NamedTuple):

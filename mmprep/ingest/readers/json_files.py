@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from mmprep import storage
 from mmprep.errors import BadSample, RunError
 from mmprep.ingest import values
-from mmprep.ingest.fields import FIELD_OF, TEXT_FIELDS, plain_key
+from mmprep.ingest.fields import FIELD_OF, TEXT_FIELDS
 from mmprep.ingest.readers.base import (
     AnnotationFile,
     Chunk,
@@ -34,6 +34,7 @@ from mmprep.ingest.values import (
     too_deep,
     too_large,
 )
+from mmprep.query.lookup import plain_key
 
 _NOT_JSON = {"```": "a Markdown code fence", "//": "a comment", "#": "a comment", "{'": "Python"}
 

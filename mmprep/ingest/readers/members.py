@@ -10,10 +10,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from mmprep.ingest import values
-from mmprep.ingest.fields import FIELD_OF, MEDIA_FIELDS, plain_key
+from mmprep.ingest.fields import FIELD_OF, MEDIA_FIELDS
 from mmprep.ingest.readers.json_files import parse_json
 from mmprep.ingest.readers.stream import as_utf8
 from mmprep.ingest.values import KINDS, decode_text, kind_of, too_large
+from mmprep.query.lookup import plain_key
 
 CAPTIONS = ("txt", "caption", "lab")
 """The members that are the caption. Of several, the first is."""

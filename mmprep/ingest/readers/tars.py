@@ -12,7 +12,7 @@ from typing import IO, Any
 
 from mmprep import storage
 from mmprep.errors import BadSample, RunError
-from mmprep.ingest.fields import FIELD_OF, TAR_KEY, TEXT_FIELDS, plain_key
+from mmprep.ingest.fields import FIELD_OF, TAR_KEY, TEXT_FIELDS
 from mmprep.ingest.readers.base import (
     AnnotationFile,
     Chunk,
@@ -23,6 +23,7 @@ from mmprep.ingest.readers.base import (
 from mmprep.ingest.readers.members import CAPTIONS, RecordFiles, stems_of
 from mmprep.ingest.values import KINDS, TarMedia, bad_record
 from mmprep.media.source import range_checksum
+from mmprep.query.lookup import plain_key
 
 _ANNOTATIONS = ("json", "text", *CAPTIONS)
 

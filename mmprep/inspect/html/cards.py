@@ -100,14 +100,14 @@ def cards(
         while room > 0 and len(shown) < min(count, _ITEMS):
             shown.append(next(galleries))
             room -= sum(len(figure.uri) for figure in shown[-1].figures)
-        turns = _shortened(transcript.turns)
+        turns = shortened(transcript.turns)
         left = {"turn(s)": len(transcript.turns) - len(turns), "media item(s)": count - len(shown)}
         omitted = [f"{n:,} more {what}" for what, n in left.items() if n]
         omitted += ["the rest of the text"] * (turns != transcript.turns[:_TURNS])
         yield Card(replace(transcript, turns=turns), shown, omitted)
 
 
-def _shortened(turns: list[tuple[str, list[TextRun]]]) -> list[tuple[str, list[TextRun]]]:
+def shortened(turns: list[tuple[str, list[TextRun]]]) -> list[tuple[str, list[TextRun]]]:
     """Each turn has an equal share, so that a long prompt does not hide its answer."""
     share = _CHARACTERS // max(min(len(turns), _TURNS), 1)
     return [(role, list(_within(pieces, share))) for role, pieces in turns[:_TURNS]]

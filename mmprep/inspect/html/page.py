@@ -15,6 +15,7 @@ from mmprep.inspect import summary
 from mmprep.inspect.blocks import Block, Shares, percent
 from mmprep.inspect.html import strips
 from mmprep.inspect.html.cards import cards, first, varied
+from mmprep.inspect.html.pairs import matched_pairs
 from mmprep.inspect.lookup import Chosen, InspectedDocument, read_pack
 from mmprep.inspect.outputs import StageOutput
 from mmprep.inspect.vocabulary import vocabulary_of
@@ -48,6 +49,9 @@ def page(
     lanes = []
     if isinstance(manifest, PackManifest) and packs and not manifest.model.generation:
         lanes = strips.lanes(packs[0], manifest.align, ranks)
+    pairs = []
+    if isinstance(manifest, PackManifest) and not chosen:
+        pairs = list(matched_pairs(folder, manifest, most))
     style = (files(__package__) / "templates" / "page.css").read_text("utf-8")
     return (
         _environment()
@@ -64,6 +68,7 @@ def page(
             blocks=[block for block in blocks if not isinstance(block, Shares)],
             strips=[strips.strip(row) for row in packs[:_PACKS]] if lanes else [],
             lanes=lanes,
+            pairs=pairs,
             cards=list(cards(folder, manifest, shown, vocabulary)),
             unshown=max(len(chosen) - len(shown), 0),
             problem=vocabulary and vocabulary.problem,

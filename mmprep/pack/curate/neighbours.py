@@ -9,7 +9,8 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
-from typing import IO, Any, NamedTuple
+from io import RawIOBase
+from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
@@ -19,8 +20,6 @@ from mmprep.format.measures import SIGNATURE_SIZES
 from mmprep.pack.binpack.best_fit import Ints
 from mmprep.pack.curate.distance import SKETCH, Signatures, distances, sketches
 
-_RADIUS = 0.35
-"""Of the distance allowed. Copies differ by far less in most cells than in their worst."""
 _NEIGHBOURS = 6
 _CROWD = 4096
 """Look-alikes that sketches cannot tell apart are all compared, in blocks of so many."""
@@ -64,13 +63,13 @@ class SignatureSpool:
     kind: str
     durations: NDArray[Any]
     items: Ints
-    file: IO[bytes]
+    file: RawIOBase
 
     def __getitem__(self, items: Ints) -> Signatures:
         rows = np.empty((len(items), SIGNATURE_SIZES[self.kind]), np.uint8)
         for row, place in zip(rows, self.items.searchsorted(items).tolist(), strict=True):
             self.file.seek(place * len(row))
-            self.file.readinto(row)  # type: ignore[attr-defined]
+            self.file.readinto(row.data)
         return rows
 
     def distances(self, left: Ints, right: Ints) -> NDArray[np.float32]:
@@ -112,7 +111,7 @@ class NeighbourSearch:
             for batch in self.read(items):
                 file.write(batch.data)
             file.flush()
-            yield SignatureSpool(self.kind, self.durations, items, file.raw)  # type: ignore[attr-defined]
+            yield SignatureSpool(self.kind, self.durations, items, file.raw)
 
     def among(self, limit: float) -> NearPairs:
         """Enough of the pairs within `limit` to link the copies of each item."""
@@ -139,7 +138,7 @@ class NeighbourSearch:
         """Given places in `items`."""
         if not (len(queries) and len(targets)):
             return NearPairs(self.items[:0], self.items[:0], np.zeros(0, np.float32))
-        left, right, crowds = self._proposed(queries, targets, limit * _RADIUS)
+        left, right, crowds = self._proposed(queries, targets, limit)
         with self.spool(left, right, *(items for crowd in crowds for items in crowd)) as spool:
             pairs = [(left, right), *(pair for crowd in crowds for pair in _closest(spool, *crowd))]
             left, right = map(np.concatenate, zip(*pairs, strict=True))
@@ -163,8 +162,7 @@ class NeighbourSearch:
         lefts, rights, crowded = [], [], []
         for start in range(0, len(queries), _QUERIES):
             asked = queries[start : start + _QUERIES]
-            # Any neighbours within the radius will do, where the very nearest are costly to prove.
-            _, found = tree.query(points[asked], _NEIGHBOURS, 0.5, distance_upper_bound=1.5 * radius)
+            _, found = tree.query(points[asked], _NEIGHBOURS, distance_upper_bound=radius)
             rows, columns = np.nonzero(found < len(targets))
             left, right = asked[rows], targets[found[rows, columns]]
             lefts.append(left[left != right].astype(np.int32))

@@ -10,10 +10,10 @@ import tarfile
 import pytest
 
 from mmprep.errors import BadSample, RunError, SettingsError
-from mmprep.ingest.filters.where import WhereFilter
 from mmprep.ingest.readers import stream
 from mmprep.ingest.stage import IngestStage
 from mmprep.inspect.summary import summarise
+from mmprep.query.where import WhereFilter
 from tests.support.pipeline import contents, ingest, rejects, write_jsonl
 from tests.support.samples import printed
 

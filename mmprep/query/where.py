@@ -10,8 +10,8 @@ from functools import partial
 from typing import Any
 
 from mmprep.errors import SettingsError
-from mmprep.ingest.fields import FieldLookup
-from mmprep.ingest.values import bad_record, brief, structured
+from mmprep.query.lookup import FieldLookup
+from mmprep.query.values import bad_record, brief, structured
 from mmprep.settings import suggest
 
 _WHOLE = re.compile(r"\s*[-+]?\d{1,100}\s*")

@@ -1,0 +1,1 @@
+"""Looking into records, and the `--where` language that `ingest` and `pack` share."""
