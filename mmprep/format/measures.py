@@ -148,9 +148,9 @@ def _aspect(item: dict[str, Any]) -> float | None:
     return round(float(item["width"] / item["height"]), 3) if item["height"] else None
 
 
-_Items = list[dict[str, Any]]
+_ItemRows = list[dict[str, Any]]
 OF_MEDIA = ["kind", "height", "width", "duration", "fps", "blank", "mask"]
-MEASURES: dict[str, Callable[[_Items], Any] | None] = {
+MEASURES: dict[str, Callable[[_ItemRows], Any] | None] = {
     "images": lambda items: sum(item["kind"] == "image" for item in items),
     "videos": lambda items: sum(item["kind"] == "video" for item in items),
     "audios": lambda items: sum(item["kind"] == "audio" for item in items),

@@ -16,13 +16,13 @@ from numpy.typing import NDArray
 from mmprep import storage
 from mmprep.errors import BadSample
 from mmprep.format.measures import FRAMES, ItemMeasures
-from mmprep.media.signatures import SOUND_SECONDS, picture_signature, sound_signature
+from mmprep.media.signatures import picture_signature, sound_signature
 from mmprep.media.source import open_source
 from mmprep.sample import Audio, Image, Media, Video
 
 _MOST_HASHED, _WINDOWS, _WINDOW = 16 << 20, 8, 1 << 15
 """Of a larger file, or one that is shown in clips, only windows are hashed."""
-_RATE = 16_000
+_RATE, _LONGEST = 16_000, 60
 
 _meters: ContextVar[Sequence["Meter"]] = ContextVar("meters", default=())
 
@@ -115,7 +115,7 @@ class Meter:
         elif isinstance(media, Audio):
             from mmprep.media.audio import read_audio
 
-            wave, cut = read_audio(media, _RATE, _RATE * SOUND_SECONDS)
+            wave, cut = read_audio(media, _RATE, _RATE * _LONGEST)
             if not self.done:  # It has a file for each channel.
                 self.sound(wave, _RATE, None if cut else len(wave) / _RATE)
 

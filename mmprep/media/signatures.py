@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from mmprep.format.measures import BANDS, COLOUR_SIDE, ENVELOPE, SIDE
 
-SOUND_SECONDS = 30
+SOUND_SECONDS = 10
 """A signature covers so much of a sound, from its start."""
 
 _WIDE = 4 * SIDE
@@ -53,8 +53,10 @@ def picture_signature(pixels: NDArray[np.uint8]) -> tuple[bytes, bool]:
     """Of [H, W, 3]. Also whether the picture is blank."""
     from mmprep.media.resize import resize  # Sound needs no torch.
 
-    # The last step is in floats, or stretching the contrast would magnify the rounding.
-    cells = resize(pixels, (SIDE, _WIDE), "bilinear").reshape(SIDE, -1).astype("f4") @ _across()
+    # Down first, which torch does at twice the speed. The last step is in floats, or stretching
+    # the contrast would magnify the rounding.
+    rows = resize(pixels, (SIDE, pixels.shape[1]), "bilinear")
+    cells = resize(rows, (SIDE, _WIDE), "bilinear").reshape(SIDE, -1).astype("f4") @ _across()
     grey, colour = cells[:, :SIDE], _shrinking(COLOUR_SIDE, SIDE) @ cells[:, SIDE:]
     low, high = float(grey.min()), float(grey.max())
     grey = (grey - low) * (255 / max(high - low, _LEAST_CONTRAST)) + 0.5
@@ -64,8 +66,11 @@ def picture_signature(pixels: NDArray[np.uint8]) -> tuple[bytes, bool]:
     return levels + bytes([round(low), round(high)]), blank
 
 
-def sound_signature(wave: Floats, rate: int) -> tuple[bytes, bool]:
-    """Its loudness over time and its mean spectrum, below 1.5 kHz. Also whether it is silent."""
+def sound_signature(wave: Floats, rate: int) -> tuple[bytes | None, bool]:
+    """Its loudness over time and its mean spectrum, below 1.5 kHz. Also whether it is silent.
+
+    A sound of which that part is empty has no signature, or it would match every other such.
+    """
     from scipy.fft import rfft
 
     step, taps = _low_pass(rate)
@@ -81,13 +86,13 @@ def sound_signature(wave: Floats, rate: int) -> tuple[bytes, bool]:
     energy = np.einsum("ij,ij->i", blocks, blocks).astype(np.float64)
     silent = bool(energy.max() < _BLOCK * _SILENT**2 and np.abs(wave).max(initial=0) < _SILENT)
     if not 0 < energy.sum() < np.inf:
-        return bytes(ENVELOPE + BANDS), silent
+        return None, silent
 
     spectra = rfft(low[: len(low) // _FRAME * _FRAME].reshape(-1, _FRAME)).view(np.float32)
     power = np.einsum("ij,ij->j", spectra, spectra).reshape(-1, 2).sum(axis=1)
     bands = np.sqrt(_bands(rate / step) @ power)
     levels = np.append(_envelope(energy), bands * (255 / (bands.max() or 1)))
-    return np.nan_to_num(levels + 0.5).clip(0, 255).astype(np.uint8).tobytes(), silent
+    return np.fmin(np.fmax(levels + 0.5, 0), 255).astype(np.uint8).tobytes(), silent
 
 
 def _envelope(energy: NDArray[np.float64]) -> NDArray[np.float64]:

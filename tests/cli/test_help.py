@@ -48,6 +48,7 @@ def test_only_the_flags_given_to_run_override_the_recipe(monkeypatch):
     monkeypatch.setattr("mmprep.recipe.run_recipe", lambda *given: None)
     for line in ("", "--workers 0 --overwrite --time-limit 9 --no-check-disk"):
         assert CliRunner().invoke(app, ["run", "r.yaml", *line.split()]).exit_code == 0
+    assert not any(options.pop("allow_code") for options in seen)
     assert seen == [{}, {"workers": 0, "overwrite": True, "time_limit": 9, "check_disk": False}]
     refused = CliRunner().invoke(app, ["run", "r.yaml", "--media-root=x"]).exception
     assert "belongs in the recipe, as `media_root: ...`" in str(refused)

@@ -242,7 +242,9 @@ def test_copies_of_clips_are_found(tmp_path, standin):
         frames = [np.asarray(picture(128, 96, seed + n // 4)) for n in range(16)]
         data = lookalikes.transcoded(frames, 8, 1, "mp4", "libx264", preset="ultrafast")
         (tmp_path / f"{name}.mp4").write_bytes(data)
-    copy = lookalikes.transcoded(all_frames(tmp_path / "a.mp4")[0], 8, 0.75, "avi", "mpeg4")
+    copy = lookalikes.transcoded(
+        all_frames(tmp_path / "a.mp4")[0], 8, 0.75, "avi", "mpeg4", qmax="3"
+    )
     (tmp_path / "a.avi").write_bytes(copy)
     names = ["a.mp4", "b.mp4", "a.avi"]
     records = [chat([("video", tmp_path / name)], "A clip.", id=name) for name in names]

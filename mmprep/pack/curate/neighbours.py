@@ -21,6 +21,9 @@ from mmprep.pack.binpack.best_fit import Ints
 from mmprep.pack.curate.distance import SKETCH, Signatures, distances, sketches
 
 _NEIGHBOURS = 6
+_SLACK = 2
+"""The tree skips branches that lie beyond a third of the radius. A copy is seldom so far off along
+the few axes that part it from its original."""
 _CROWD = 4096
 """Look-alikes that sketches cannot tell apart are all compared, in blocks of so many."""
 _QUERIES, _PAIRS = 1 << 17, 1 << 12
@@ -162,7 +165,7 @@ class NeighbourSearch:
         lefts, rights, crowded = [], [], []
         for start in range(0, len(queries), _QUERIES):
             asked = queries[start : start + _QUERIES]
-            _, found = tree.query(points[asked], _NEIGHBOURS, distance_upper_bound=radius)
+            _, found = tree.query(points[asked], _NEIGHBOURS, _SLACK, distance_upper_bound=radius)
             rows, columns = np.nonzero(found < len(targets))
             left, right = asked[rows], targets[found[rows, columns]]
             lefts.append(left[left != right].astype(np.int32))
