@@ -97,7 +97,7 @@ class Meter:
                     self.file(opened)
                 contents.append(self._content or b"")
             self._content = b"".join(contents)
-        shown = [getattr(media, name, None) for name in ("page", "channel", "fps")]
+        shown = [getattr(media, name, None) for name in ("kind", "page", "channel", "fps")]
         shown += [time and float(time) for time in getattr(media, "clip", None) or ()]
         measures.digest = xxhash.xxh3_64_intdigest(self._content + repr(shown).encode())
         return measures

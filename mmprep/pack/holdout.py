@@ -213,7 +213,8 @@ def _nothing_held(share: float, names: Sequence[str], sizes: Ints) -> SettingsEr
         why = f"the smallest such family has {sizes[sizes > 0].min():,}; raise it"
     return SettingsError(
         f"--validation {share:g} holds out nothing of {', '.join(names)}: samples that share "
-        f"media, a record or a value of --validation-by stay together, and {why}"
+        f"media, a record or a value of --validation-by stay together, and {why}. Copies count as "
+        "the same media; see --max-distance"
     )
 
 

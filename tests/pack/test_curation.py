@@ -8,14 +8,17 @@ import pytest
 import soundfile
 from PIL import Image
 
+from mmprep import api
 from mmprep.errors import SettingsError
 from mmprep.pack.mixture import Input
 from tests.support import lookalikes
+from tests.support.checkpoints import WHISPER
 from tests.support.inspecting import HOSTILE, inspect, section
-from tests.support.media import all_frames, picture, write_image, write_video
+from tests.support.media import all_frames, picture, write_image, write_sound, write_video
 from tests.support.pipeline import (
     ROOT,
     chat,
+    command,
     contents,
     encode,
     encoded,
@@ -210,6 +213,35 @@ def test_recipes_keep_where_and_dedup_for_ingest(data, tmp_path, standin):
     _, ran = run(f"{released}, pack_where: not blank, pack_dedup: near, decontaminate: exam")
     assert ran == ["pack"]
     assert listed(tmp_path / "out/shards") == [("dot",), ("leak",), ("white",)]
+
+
+def test_precompute_carries_the_measures_over(data, tmp_path):
+    api.precompute(data / "a/encoded", tmp_path, features=True, engine="in-process", quiet=True)
+    assert contents(tmp_path / "measures") == contents(data / "a/encoded/measures") != {}
+
+
+@pytest.mark.long
+def test_a_model_without_a_chat_measures_as_any_other(tmp_path, standin):
+    sounds = [write_sound(tmp_path / f"{n}.wav", n, 22050) for n in (2, 12)]
+    records = [{"audio_filepath": sound, "text": "A tone."} for sound in sounds]
+    expected = measures(encoded(tmp_path / "chat", records, standin("flamingo").path))
+    assert [row["duration"] for row in expected] == [[2], [12]]
+    assert measures(encoded(tmp_path / "whisper", records, WHISPER)) == expected
+
+
+@pytest.mark.long
+def test_the_duration_is_that_of_a_sound_that_the_model_cuts_short(tmp_path, standin):
+    records = [chat([("audio", write_sound(tmp_path / "a.wav", 45))], "A tone.")]
+    assert measures(encoded(tmp_path, records, standin("qwen2_audio").path))[0]["duration"] == [45]
+
+
+@pytest.mark.long
+def test_the_workers_change_no_byte(data, tmp_path):
+    settings = {"dedup": "near", "decontaminate": str(data / "exam"), "shard_mb": 0.3}
+    for workers in (1, 2):
+        packed(data, tmp_path / str(workers), workers=workers, **settings)
+    assert contents(tmp_path / "1") == contents(tmp_path / "2")
+    assert command("verify", tmp_path / "2").returncode == 0
 
 
 def test_measures_describe_the_source_whatever_the_model_takes(tmp_path, standin):

@@ -270,7 +270,7 @@ def test_samples_rejects_and_moved_media_are_checked(tmp_path):
 
 
 def test_generation_data_is_held_out_and_checked_but_has_no_processor(tmp_path):
-    videos = [write_video(tmp_path / f"{i}.mp4", frames=9, size=(32, 32)) for i in range(4)]
+    videos = [write_video(tmp_path / f"{i}.mp4", frames=9 * i, size=(32, 32)) for i in range(1, 5)]
     records = [{"video": video, "caption": f"Clip {i}."} for i, video in enumerate(videos)]
     tokenizer = byte_tokenizer(tmp_path / "tokenizer")
     folder = encoded(tmp_path, records, f"{tokenizer}@16", generate="video", frame_size="32x32")

@@ -1,6 +1,8 @@
 """--transform, by itself and in recipes."""
 
 import pickle
+import subprocess
+import sys
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -9,7 +11,7 @@ import pytest
 from mmprep.errors import SettingsError
 from mmprep.ingest.filters.transform import RecordTransform
 from mmprep.recipe import load_recipe
-from tests.support.pipeline import ingest, rejects, write_jsonl
+from tests.support.pipeline import ROOT, ingest, rejects, write_jsonl
 from tests.support.samples import printed
 
 CODE = """\
@@ -53,6 +55,17 @@ def test_an_edited_function_makes_the_output_stale(tmp_path, code):
         ingest(tmp_path / "data.jsonl", tmp_path / "out", **settings)
     ingest(tmp_path / "data.jsonl", tmp_path / "out", overwrite=True, **settings)
     assert texts(tmp_path / "out") == ["-a-"]
+
+
+@pytest.mark.long
+def test_ray_gives_the_same_samples(tmp_path, code):
+    program = """
+import sys, pathlib, mmprep.api, tests.support.ray_cluster as ray
+with ray.cluster_on_loopback(folder := pathlib.Path(sys.argv[1])):
+    mmprep.api.ingest(folder / "data.jsonl", folder / "ray", transform=sys.argv[2], engine="ray")
+"""
+    subprocess.run([sys.executable, "-c", program, tmp_path, f"{code}:fix"], check=True, cwd=ROOT)
+    assert texts(tmp_path / "ray") == ["A", "D"]
 
 
 def test_a_worker_needs_no_file(code):
