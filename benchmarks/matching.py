@@ -49,7 +49,7 @@ def images():
     """Each of these gives a group's name, an original, and its copies by name."""
     paths = [p for p in _files(["**/*.jpg", "**/*.png"]) if "masks" not in p.parts]
     paths = [p for p in paths if not p.stem.startswith("Landscape") or p.stem[-1] == "1"]
-    random, seen = np.random.default_rng(0), set()
+    random, seen = np.random.default_rng(1), set()
     for path in {path.read_bytes(): path for path in paths}.values():
         image = Image.fromarray(read_image(str(path)))
         image.thumbnail((1600, 1600))
@@ -65,7 +65,7 @@ def images():
                 yield "pieces of photos", _drawn(piece), {}
     for draw in (lookalikes.chart, lookalikes.form, lookalikes.screenshot):
         for seed in range(_LOOKALIKES):
-            image = draw(seed)
+            image = draw(10_000 + seed)
             copies = lookalikes.picture_copies(image) if seed < _COPIED else {}
             measured = {name: _measured("image", data) for name, data in copies.items()}
             yield f"{draw.__name__}s", _drawn(image), measured
@@ -110,7 +110,7 @@ def sounds():
         yield "recordings", _measured("audio", path.read_bytes()), measured(wave)
         pieces = [wave[start : start + 6400] for start in range(0, len(wave) - 6399, 6400)]
         words += [piece for piece in pieces if piece.std() > wave.std() / 2]
-    random = np.random.default_rng(0)
+    random = np.random.default_rng(1)
     for number in range(2000):  # Of one length, so that durations cannot tell them apart.
         wave = np.concatenate([words[n] for n in random.choice(len(words), 8, replace=False)])
         yield "spliced speech", saved(wave), measured(wave) if number < _COPIED else {}

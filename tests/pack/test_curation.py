@@ -226,7 +226,7 @@ def test_a_model_without_a_chat_measures_as_any_other(tmp_path, standin):
     records = [{"audio_filepath": sound, "text": "A tone."} for sound in sounds]
     expected = measures(encoded(tmp_path / "chat", records, standin("flamingo").path))
     assert [row["duration"] for row in expected] == [[2], [12]]
-    assert measures(encoded(tmp_path / "whisper", records, WHISPER)) == expected
+    assert measures(encoded(tmp_path / "whisper", records, WHISPER, language="en")) == expected
 
 
 @pytest.mark.long
@@ -244,6 +244,7 @@ def test_the_workers_change_no_byte(data, tmp_path):
     assert command("verify", tmp_path / "2").returncode == 0
 
 
+@pytest.mark.long
 def test_measures_describe_the_source_whatever_the_model_takes(tmp_path, standin):
     video = write_video(tmp_path / "v.mp4", frames=40, fps=10)
     image = write_image(tmp_path / "i.png", 150, 100)
@@ -259,6 +260,12 @@ def test_measures_describe_the_source_whatever_the_model_takes(tmp_path, standin
     ):
         assert measures(encoded(tmp_path / name, records, model, **settings)) == expected, name
 
+
+def test_an_update_gives_the_measures_of_a_cold_run(tmp_path, standin):
+    video = write_video(tmp_path / "v.mp4", frames=12)
+    image, qwen = write_image(tmp_path / "i.png"), standin("qwen2_5_vl").path
+    records = [{"video": video, "caption": "a"}, {"image": image, "caption": "b"}]
+    encoded(tmp_path / "a", records, qwen, max_frames=4)
     # Taken over in another order, and then recalled from the store for another text.
     for changed in (records[::-1], [{**record, "caption": "c"} for record in records]):
         write_jsonl(tmp_path / "a/data.jsonl", changed)

@@ -40,6 +40,11 @@ def flattened(table: pa.Table, column: str) -> pa.Array:
     return table[column].combine_chunks().flatten()
 
 
+def _within(documents: Ints, first: int, count: int) -> slice:
+    # With keys of another type, numpy would convert all the documents for each part.
+    return slice(*documents.searchsorted(np.array([first, first + count], documents.dtype)))
+
+
 class MeasuredItems:
     """It reads nothing until it is asked. An input of an earlier release has no items."""
 
@@ -75,7 +80,7 @@ class MeasuredItems:
     def texts(self, documents: Ints) -> Iterator[SampleText]:
         """Of the samples that these ascending documents open."""
         for first, table in self.tables(["text"], documents):
-            rows = documents[slice(*documents.searchsorted([first, first + len(table)]))] - first
+            rows = documents[_within(documents, first, len(table))] - first
             yield from map(parse_text, table["text"].take(rows).to_pylist())
 
     @cached_property
@@ -115,7 +120,7 @@ class MeasuredItems:
     def _signatures(self, items: Ints) -> Iterator[Signatures]:
         documents = self.items["document"][items]
         for first, table in self.tables(["signature"], documents):
-            own = items[slice(*documents.searchsorted([first, first + len(table)]))]
+            own = items[_within(documents, first, len(table))]
             rows = flattened(table, "signature").take(self.items["place"][own]).to_pylist()
             yield np.frombuffer(b"".join(rows), np.uint8).reshape(len(own), -1)
 

@@ -70,7 +70,8 @@ class SignatureSpool:
 
     def __getitem__(self, items: Ints) -> Signatures:
         rows = np.empty((len(items), SIGNATURE_SIZES[self.kind]), np.uint8)
-        for row, place in zip(rows, self.items.searchsorted(items).tolist(), strict=True):
+        places = self.items.searchsorted(items.astype(self.items.dtype))
+        for row, place in zip(rows, places.tolist(), strict=True):
             self.file.seek(place * len(row))
             self.file.readinto(row.data)
         return rows
