@@ -57,7 +57,14 @@ def kinds(letters, tmp_path_factory):
     return made
 
 
-@pytest.mark.parametrize("names", ["plain pairs", "both", "plain bad", "prompts plain"])
+def test_an_input_that_mixes_pairs_with_plain_samples_is_packed_with_a_remark(
+    kinds, tmp_path, capsys
+):
+    api.pack(kinds["both"], tmp_path, seq_len=128, workers=1)
+    assert "mix preference pairs with plain samples" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("names", ["plain pairs", "both plain", "plain bad", "prompts plain"])
 def test_pack_mixes_what_no_one_loss_serves_only_when_asked(names, kinds, tmp_path):
     inputs = [kinds[name] for name in names.split()]
     with pytest.raises(SettingsError, match=r"plain samples.*--mix-roles"):
