@@ -64,8 +64,8 @@ def overhead(data: Path, work: Path) -> None:
                 seconds.append(time.process_time() - start)
         ratios, least = np.divide(seconds[::2], seconds[1::2]) - 1, min(seconds[1::2])
         print(
-            f"{title}: {1000 * least / len(paths):.2f} ms a sample, {np.median(ratios):+.1%} in the "
-            f"median pair of runs, {min(seconds[::2]) / least - 1:+.1%} between the quickest",
+            f"{title}: {1000 * least / len(paths):.2f} ms a sample, {np.median(ratios):+.1%} in "
+            f"the median pair of runs, {min(seconds[::2]) / least - 1:+.1%} between the quickest",
             flush=True,
         )
 

@@ -4,7 +4,7 @@ import operator
 
 import pytest
 
-from mmprep.ingest.filters import where
+from mmprep.query import where
 from mmprep.ingest.readers import delimited, json_files, tars
 from tools.fuzz import TARGETS, run_case
 

@@ -204,13 +204,18 @@ def _crowds(
             yield queries, targets
 
 
+def _centred(signatures: Signatures) -> NDArray[np.float64]:
+    """An offset that all cells share does not count in `distances`."""
+    return np.asarray(signatures - signatures.mean(axis=1, keepdims=True).round())
+
+
 def _closest(spool: SignatureSpool, queries: Ints, targets: Ints) -> Iterator[tuple[Ints, Ints]]:
     """Each query with its closest targets, by squared differences. float64 sums those exactly."""
-    offered = spool[targets].astype(np.float64)
+    offered = _centred(spool[targets])
     norms, most = np.einsum("ij,ij->i", offered, offered) / 2, min(_NEIGHBOURS, len(targets))
     for start in range(0, len(queries), _CROWD // 4):
         asked = queries[start : start + _CROWD // 4]
-        scores = norms - spool[asked].astype(np.float64) @ offered.T
+        scores = norms - _centred(spool[asked]) @ offered.T
         left = asked.repeat(most)
         right = targets[scores.argpartition(most - 1, axis=1)[:, :most]].ravel()
         yield left[left != right], right[left != right]
