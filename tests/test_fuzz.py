@@ -4,8 +4,8 @@ import operator
 
 import pytest
 
-from mmprep.query import where
 from mmprep.ingest.readers import delimited, json_files, tars
+from mmprep.query import where
 from tools.fuzz import TARGETS, run_case
 
 CASES = 300
