@@ -13,7 +13,7 @@ from unittest.mock import patch
 import numpy as np
 
 from benchmarks.corpora import Corpora
-from mmprep.format.measures import PICTURE
+from mmprep.format.item_measures import PICTURE
 from mmprep.pack.curate.neighbours import NeighbourSearch, components
 
 _ROUNDS, _BANK, _BATCH = 7, 8192, 4096

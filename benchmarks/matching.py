@@ -14,7 +14,7 @@ import numpy as np
 import soundfile
 from PIL import Image
 
-from mmprep.format.measures import ItemMeasures
+from mmprep.format.item_measures import ItemMeasures
 from mmprep.media.audio import read_audio
 from mmprep.media.image import read_image
 from mmprep.media.meter import Meter

@@ -13,7 +13,8 @@ from mmprep import storage
 from mmprep.encode.plan import Supplies
 from mmprep.errors import RunError
 from mmprep.format.encoded import EncodedDocument
-from mmprep.format.measures import ITEM_COLUMNS, ROW_GROUP, ItemMeasures, items_in, measures_name
+from mmprep.format.item_measures import ItemMeasures
+from mmprep.format.measures import ITEM_COLUMNS, ROW_GROUP, items_in, measures_name
 from mmprep.format.tables import open_table
 from mmprep.sample import Origin, Sample
 

@@ -10,7 +10,7 @@ import numpy as np
 from msgspec import Struct
 
 from mmprep.format.compact import Steps
-from mmprep.format.measures import ItemMeasures
+from mmprep.format.item_measures import ItemMeasures
 from mmprep.format.meta import MediaItem
 from mmprep.media.orientation import Orientation
 from mmprep.models.parts.base import Context, EncodedMedia

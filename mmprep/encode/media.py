@@ -14,7 +14,7 @@ from mmprep.encode.items import ItemRecord, StoredMedia, variants, watching
 from mmprep.errors import BadSample, SettingsError
 from mmprep.format.compact import DecodeRecipe
 from mmprep.format.identity import seed_of
-from mmprep.format.measures import ItemMeasures
+from mmprep.format.item_measures import ItemMeasures
 from mmprep.format.meta import Mark, MediaItem, Span
 from mmprep.media.cache import MediaCache
 from mmprep.media.meter import measuring

@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 
 from mmprep import storage
 from mmprep.errors import RunError
+from mmprep.format.item_measures import ItemMeasures
 from mmprep.format.manifest import REMAKE, File, digest, read_listed
-from mmprep.format.measures import ItemMeasures
 from mmprep.format.media_store import KEY_SIZE
 from mmprep.format.meta import IGNORE, Document, MediaItem, Meta, TurnSpans, vision_patches
 from mmprep.format.records import (

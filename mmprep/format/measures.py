@@ -11,6 +11,7 @@ import pyarrow as pa
 from msgspec import Struct
 
 from mmprep import storage
+from mmprep.format.item_measures import ItemMeasures
 from mmprep.format.manifest import EncodeManifest, File, read_listed
 from mmprep.format.tables import dump_table, read_table
 from mmprep.sample import Media, Part, Sample, Text, Turn
@@ -18,28 +19,6 @@ from mmprep.sample import Media, Part, Sample, Text, Turn
 FOLDER = "measures/"
 ROW_GROUP = 128
 """Small, since an update reads a whole group for each sample that has moved."""
-
-SIDE, COLOUR_SIDE, FRAMES, ENVELOPE, BANDS = 32, 4, 3, 128, 48
-PICTURE = SIDE**2 + 2 * COLOUR_SIDE**2 + 2
-"""Bytes of a picture's signature: its grey thumbnail, two of colour, and the grey's extremes."""
-SIGNATURE_SIZES = {"image": PICTURE, "video": FRAMES * PICTURE, "audio": ENVELOPE + BANDS}
-
-
-class ItemMeasures(Struct, array_like=True, gc=False):
-    kind: str
-    digest: int
-    """Of the file's bytes, and of which clip, page or channel is shown."""
-    signature: bytes | None = None
-    """For near copies. None for features, and where what it needs cannot be decoded."""
-    height: int | None = None
-    width: int | None = None
-    duration: float | None = None
-    fps: float | None = None
-    blank: bool = False
-    """Of one colour, or silent."""
-    mask: bool = False
-    """A generator's mask, which says nothing of what a sample shows."""
-
 
 _OF_ITEMS = {
     "kind": pa.string(),

@@ -9,7 +9,7 @@ import numpy as np
 from mmprep.errors import BadSample, SettingsError
 from mmprep.format import generation as kinds
 from mmprep.format.encoded import EncodedDocument, with_members
-from mmprep.format.measures import ItemMeasures
+from mmprep.format.item_measures import ItemMeasures
 from mmprep.format.meta import IGNORE, MediaItem
 from mmprep.format.model import ModelInfo
 from mmprep.generation.captions import clean_caption

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from mmprep import storage
 from mmprep.errors import BadSample
-from mmprep.format.measures import FRAMES, ItemMeasures
+from mmprep.format.item_measures import FRAMES, ItemMeasures
 from mmprep.media.signatures import picture_signature, sound_signature
 from mmprep.media.source import open_source
 from mmprep.sample import Audio, Image, Media, Video

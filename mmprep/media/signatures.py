@@ -9,7 +9,7 @@ from functools import cache
 import numpy as np
 from numpy.typing import NDArray
 
-from mmprep.format.measures import BANDS, COLOUR_SIDE, ENVELOPE, SIDE
+from mmprep.format.item_measures import BANDS, COLOUR_SIDE, ENVELOPE, SIDE
 
 SOUND_SECONDS = 10
 """A signature covers so much of a sound, from its start."""

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from mmprep.format.measures import PICTURE, SampleText
+from mmprep.format.item_measures import PICTURE
+from mmprep.format.measures import SampleText
 from mmprep.media.signatures import picture_signature
 from mmprep.pack.curate import neighbours
 from mmprep.pack.curate.neighbours import NeighbourSearch, components

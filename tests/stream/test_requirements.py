@@ -42,7 +42,7 @@ def compact_shards(standin, tmp_path_factory):
     return folder / "shards"
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_the_readers_list_has_all_that_it_imports():
     script = (
         "import sys, torch; from importlib.metadata import packages_distributions as owners\n"

@@ -68,6 +68,7 @@ def s3_server():
         patch.setattr(s3fs.S3FileSystem, "retries", 1)
         patch.setattr(retry, "PAUSES", (0, 0))
         remote._system.cache_clear()
+        remote._connected.cache_clear()
         direct = "http://{}:{}".format(*relay.behind)
         relay.files = s3fs.S3FileSystem(endpoint_url=direct, use_listings_cache=False)
         relay.files.mkdir("bucket")
@@ -75,6 +76,7 @@ def s3_server():
             yield relay
         finally:
             remote._system.cache_clear()
+            remote._connected.cache_clear()
             relay.shutdown()
             relay.server_close()
             server.stop()

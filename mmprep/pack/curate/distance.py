@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from mmprep.format.measures import BANDS, ENVELOPE, FRAMES, PICTURE, SIDE
+from mmprep.format.item_measures import BANDS, ENVELOPE, FRAMES, PICTURE, SIDE
 
 Signatures = NDArray[np.uint8]
 

@@ -13,13 +13,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from mmprep.format.measures import (
-    SIGNATURE_SIZES,
-    SampleText,
-    is_measured,
-    parse_text,
-    read_measures,
-)
+from mmprep.format.item_measures import SIGNATURE_SIZES
+from mmprep.format.measures import SampleText, is_measured, parse_text, read_measures
 from mmprep.pack.binpack.best_fit import Ints
 from mmprep.pack.curate.distance import Signatures
 from mmprep.pack.curate.neighbours import NeighbourSearch, components, firsts_of

@@ -16,7 +16,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from mmprep.format.measures import SIGNATURE_SIZES
+from mmprep.format.item_measures import SIGNATURE_SIZES
 from mmprep.pack.binpack.best_fit import Ints
 from mmprep.pack.curate.distance import SKETCH, Signatures, distances, sketches
 
