@@ -2,18 +2,16 @@
 
 from functools import cache
 
-import numpy as np
 import torch
 from msgspec.structs import replace
 
 from mmprep.errors import BadSample, RunError
 from mmprep.format.compact import ORIGINAL, PixelRecipe, Resize
-from mmprep.format.meta import DECODED, Member
-from mmprep.format.records import Record, media_file
+from mmprep.format.meta import DECODED
+from mmprep.format.records import Record
 from mmprep.models.requirements import unmet
 from mmprep.stream.pack import Pack
 
-_ALIGN = 64
 _DECODERS = ("av", "pillow", "scipy", "simplejpeg", "soundfile", "soxr")
 
 
@@ -22,11 +20,8 @@ def decoded(pack: Pack) -> Pack:
     _require_decoders(pack)
     from mmprep.media.compact import decode_original
 
-    shard, meta, arrays = pack.record.path, pack.record.meta, {}
-    for member in meta.members.values():
-        arrays[member.file] = pack.tensor(member).numpy()
-    items = []
-    for number, item in enumerate(meta.media):
+    shard, meta, items, media = pack.record.path, pack.record.meta, [], []
+    for item in meta.media:
         tensors = {name: pack.tensor(member).numpy() for name, member in item.members.items()}
         if item.encoding == ORIGINAL and item.recipe:
             document = meta.documents[item.block[0]]
@@ -43,25 +38,10 @@ def decoded(pack: Pack) -> Pack:
                     "so install the same versions of the decoders here"
                 ) from None
             item = replace(item, encoding=DECODED, recipe=None)
-        files = {name: media_file(number, name) for name in tensors}
-        arrays.update({files[name]: array for name, array in tensors.items()})
-        items.append(replace(item, members={n: _member(files[n], a) for n, a in tensors.items()}))
-
-    offsets, size = {}, 0
-    for file, array in arrays.items():
-        offsets[file] = size
-        size += array.nbytes + -array.nbytes % _ALIGN
-    buffer = torch.empty(size, dtype=torch.uint8)
-    for file, array in arrays.items():
-        place = buffer.numpy()[offsets[file] : offsets[file] + array.nbytes]
-        place.view(array.dtype).reshape(array.shape)[...] = array
-    members = {
-        name: _member(member.file, arrays[member.file]) for name, member in meta.members.items()
-    }
-    return Pack(
-        buffer,
-        Record(shard, pack.record.offset, replace(meta, media=items, members=members), offsets),
-    )
+        items.append(item)
+        media.append(tensors)
+    tokens = {name: pack.tensor(member).numpy() for name, member in meta.members.items()}
+    return Pack.of(Record(shard, pack.record.offset, replace(meta, media=items), {}), tokens, media)
 
 
 def _require_decoders(pack: Pack) -> None:
@@ -87,8 +67,3 @@ def _has_lanczos() -> bool:
     except (ValueError, NotImplementedError):
         return False
     return True
-
-
-def _member(file: str, array: np.ndarray) -> Member:
-    """Of an array that has no `.npy` header, and has passed its check."""
-    return Member(file, array.shape, array.dtype.name, array.nbytes, 0)

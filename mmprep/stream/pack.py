@@ -19,6 +19,12 @@ from mmprep.format.records import Record, media_file, read_head_size
 _ALIGN = 64
 
 
+def aligned_buffer(sizes: Mapping[str, int]) -> tuple[Tensor, dict[str, int]]:
+    """Room for files of these sizes, and the offset of each."""
+    *starts, total = accumulate((size + -size % _ALIGN for size in sizes.values()), initial=0)
+    return torch.empty(total, dtype=torch.uint8), dict(zip(sizes, starts, strict=True))
+
+
 @dataclass(frozen=True)
 class Pack:
     """Opaque to users: give it to a `Collator`.
@@ -70,11 +76,10 @@ class Pack:
         arrays = {f"{name}.npy": array for name, array in tokens.items()}
         for names, tensors in zip(files, media, strict=True):
             arrays |= {names[name]: array for name, array in tensors.items()}
-        rooms = (array.nbytes + -array.nbytes % _ALIGN for array in arrays.values())
-        *starts, size = accumulate(rooms, initial=0)
-        buffer, members = torch.empty(size, dtype=torch.uint8), {}
-        for (file, array), start in zip(arrays.items(), starts, strict=True):
-            place = buffer.numpy()[start : start + array.nbytes]
+        buffer, offsets = aligned_buffer({file: array.nbytes for file, array in arrays.items()})
+        members = {}
+        for file, array in arrays.items():
+            place = buffer.numpy()[offsets[file] : offsets[file] + array.nbytes]
             place.view(array.dtype).reshape(array.shape)[...] = array
             # Without a `.npy` header, and it has passed its check.
             members[file] = Member(file, array.shape, array.dtype.name, array.nbytes, 0)
@@ -83,9 +88,7 @@ class Pack:
             for item, names in zip(record.meta.media, files, strict=True)
         ]
         meta = Meta(record.meta.documents, items, {name: members[f"{name}.npy"] for name in tokens})
-        return cls(
-            buffer, replace(record, meta=meta, offsets=dict(zip(arrays, starts, strict=True)))
-        )
+        return cls(buffer, replace(record, meta=meta, offsets=offsets))
 
     def pin_memory(self) -> Self:
         """What `DataLoader(pin_memory=True)` calls."""

@@ -18,12 +18,11 @@ from mmprep.format.manifest import MANIFEST, PackManifest, read_manifest
 from mmprep.format.meta import Member, Meta
 from mmprep.format.records import META, ArrayMember, Record, load_meta, members_of
 from mmprep.format.shards import checksums_name, read_checksums
-from mmprep.stream.pack import Pack
+from mmprep.stream.pack import Pack, aligned_buffer
 
 StreamedSample = Mapping[str, Any]
 """A pack's tar members by name, as bytes or decoded."""
 
-_ALIGN = 64
 _WHOLE = "pass on whole samples, with all their members and unchanged"
 
 
@@ -66,12 +65,10 @@ class PackReader:
                 f"{name} lacks {missing[0]}, which its {META} lists; {_WHOLE}. Shards of "
                 "`pack --media link` hold no media, and only PackedDataset follows their links"
             )
-        rooms = (member.size + -member.size % _ALIGN for member in members.values())
-        *starts, size = accumulate(rooms, initial=0)
-        buffer, offsets = torch.empty(size, dtype=torch.uint8), {}
-        for (file, member), start in zip(members.items(), starts, strict=True):
-            _copy(given[file], member, buffer.numpy().data[start : start + member.size], name)
-            offsets[file] = start
+        buffer, offsets = aligned_buffer({file: member.size for file, member in members.items()})
+        for file, member in members.items():
+            place = buffer.numpy().data[offsets[file] : offsets[file] + member.size]
+            _copy(given[file], member, place, name)
         pack = Pack(buffer, Record(shard, 0, meta, offsets, key=key, checksum=checksum))
         if any(item.encoding == ORIGINAL for item in meta.media):
             from mmprep.stream.compact import decoded  # Only this store needs the decoders.
