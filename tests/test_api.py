@@ -5,7 +5,7 @@ import pytest
 from mmprep import api
 from mmprep.errors import SettingsError
 from tests.support.checkpoints import byte_tokenizer
-from tests.support.pipeline import ROOT, chat, read_tars, write_jsonl
+from tests.support.pipeline import ROOT, chat, read_stored, write_jsonl
 from tests.support.samples import printed
 from tools import keywords
 
@@ -20,7 +20,7 @@ def test_the_three_functions_make_shards(tmp_path, capsys):
     api.encode(samples, encoded, model=model, template="none", engine="in-process", quiet=True)
     for mixture, copies in ((encoded, 1), ([f"{encoded}:2"], 2), ({encoded: 3}, 3)):
         api.pack(mixture, shards, seq_len=64, overwrite=True, quiet=True)
-        (row,) = read_tars(shards)
+        (row,) = read_stored(shards)
         assert bytes(row["input_ids.npy"].tolist()).count(b"Two.") == copies
     assert not capsys.readouterr().err
 

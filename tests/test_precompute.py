@@ -212,7 +212,11 @@ def test_each_item_runs_once_in_a_job_array_and_in_updates(standin, tmp_path, mo
         run_share(*job, (share, 2))
     manifest = run_stage(*job)
     assert (manifest.counts.kept, list(seen.values())) == (9, [1] * 4)
-    size = sum(file.size for file in manifest.parts + manifest.indexes if ".tar" in file.name)
+    size = sum(
+        file.size
+        for file in manifest.parts + manifest.indexes
+        if file.name.endswith((".tar", ".bin"))
+    )
     assert float(said[0].split()[5]) * 1000 == pytest.approx(size, rel=0.25)
     assert "of a step with LoRA" in said[1]
 

@@ -16,7 +16,7 @@ from tests.support.pipeline import (
     encoded,
     ingest,
     pack,
-    read_tars,
+    read_stored,
     write_jsonl,
 )
 from tests.support.plugins import install, retyped
@@ -46,7 +46,7 @@ def test_parts_of_another_package_run_in_the_real_command_and_its_worker(standin
         env={**os.environ, "PYTHONPATH": os.pathsep.join([site, str(ROOT)])},
     )
     assert result.returncode == 0, result.stderr
-    first, _ = read_tars(tmp_path / "out")
+    first, _ = read_stored(tmp_path / "out")
     assert first["meta.json"]["media"][0]["encoding"] == "original"
 
     pack(tmp_path / "out", tmp_path / "shards", seq_len=1024)
@@ -66,6 +66,6 @@ def test_a_family_of_shared_parts_has_its_tiling(standin, tmp_path, monkeypatch)
     monkeypatch.syspath_prepend(install(tmp_path / "site", "released_family", families=FAMILIES))
     model = retyped(standin("llava").path, tmp_path / "model", "llava_next")
     record = chat([("image", write_image(tmp_path / "a.png", 200, 100)), "q"], "a")
-    (stored,) = read_tars(encoded(tmp_path, [record], str(model)))
+    (stored,) = read_stored(encoded(tmp_path, [record], str(model)))
     assert stored["media-00000-pixels.npy"].shape == (3, 56, 56, 3)
     assert (stored["input_ids.npy"] == standin("llava").processor.image_token_id).sum() == 48

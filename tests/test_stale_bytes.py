@@ -147,8 +147,8 @@ def test_pack_stops_if_an_input_is_replaced(pages, tmp_path, monkeypatch):
 
 def test_a_table_or_a_part_copied_over_another_is_refused(model, tmp_path):
     encode(samples := questions(tmp_path, "old"), encoded := tmp_path / "encoded", model)
-    shutil.copy(encoded / "part-000001.tar", encoded / "part-000000.tar")
-    with pytest.raises(RunError, match=r"part-000000\.tar was replaced"):
+    shutil.copy(encoded / "part-000001.bin", encoded / "part-000000.bin")
+    with pytest.raises(RunError, match=r"part-000000\.bin was replaced"):
         pack(encoded, tmp_path / "shards", seq_len=256)
     shutil.copy(samples / "samples-000001.parquet", samples / "samples-000000.parquet")
     with manifest_of(samples) as manifest:  # As if their sizes were equal.

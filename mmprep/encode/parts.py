@@ -23,7 +23,6 @@ from mmprep.format.encoded import (
     dump_index,
     index_name,
     part_name,
-    record_key,
 )
 from mmprep.format.identity import identity_of
 from mmprep.format.manifest import (
@@ -32,7 +31,6 @@ from mmprep.format.manifest import (
     reading,
 )
 from mmprep.format.measures import SampleMeasures, dump_measures, measures_name
-from mmprep.format.records import end_tar
 from mmprep.format.samples import read_samples
 from mmprep.jobs.output import PartOutput
 from mmprep.jobs.tally import Tally
@@ -113,13 +111,13 @@ class PartEncoder:
             return documents, sorted(notes), [key.encode() for key in dict.fromkeys(cache.used)]
 
         measures = list[SampleMeasures | None]()
-        with out.open(name) as tar:
+        with out.open(name) as file:
             for number, (sample, earlier) in enumerate(_read_ahead(samples)):
                 if not (encoded := out.attempt(sample, partial(encode, earlier))):
                     continue
                 first, identity = len(index), identity_of(sample)
                 for document in encoded[0]:
-                    index.append(document.write(tar, record_key(part.number, len(index)), identity))
+                    index.append(document.write(file, part.number, len(index), identity))
                     measure(out.receipt.tally.lengths, document)
                     if isinstance(self.encoder, Model):
                         out.receipt.tally.note(role_notes(document))
@@ -128,9 +126,8 @@ class PartEncoder:
                 _, row.notes, row.stored_keys = encoded
                 measures.append(SampleMeasures.of(sample, encoded[0][0].measures))
                 measures += [None] * (len(index) - len(measures))
-            end_tar(tar)
         if index:
-            out.list_part(name, tar, len(index))
+            out.list_part(name, file, len(index))
             out.write_index(index_name(name), dump_index(index))
             out.write_index(measures_name(name), dump_measures(measures))
 

@@ -19,7 +19,9 @@ from mmprep.encode.roles import roles_from
 from mmprep.encode.settings import EncodeSettings
 from mmprep.encode.survey import Survey, survey_tables
 from mmprep.errors import SettingsError
+from mmprep.format.encoded import PART_FILES
 from mmprep.format.manifest import (
+    DENSE_PARTS,
     MEDIA_STORE,
     EncodeManifest,
     IngestManifest,
@@ -67,7 +69,7 @@ def _load_encoder(settings: EncodeSettings) -> "Model | GenerationEncoder":
 
 class EncodeStage(Stage[EncodeWork, EncodeManifest]):
     manifest_type = EncodeManifest
-    patterns = ("part-*.tar", "part-*.parquet", "measures/part-*.parquet")
+    patterns = PART_FILES
     reuses = True
     settings: EncodeSettings
 
@@ -229,7 +231,7 @@ class EncodeStage(Stage[EncodeWork, EncodeManifest]):
             common["vocabulary"] = vocabulary_digest(ids, info.vocab_size)
         common["versions"] = common["versions"] or {}
         stored = any(is_store_file(file.name) for file in common["indexes"])
-        requires = info.requires() + [MEDIA_STORE] * stored
+        requires = [*info.requires(), DENSE_PARTS, *[MEDIA_STORE] * stored]
         if isinstance(encoder, Model):
             common["roles"], more = roles_from(common["notes"], common["parts"], common["counts"])
             requires += more

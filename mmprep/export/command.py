@@ -95,7 +95,7 @@ def _trial(model: Model, processor: Any) -> str | None:
         part.layout.token_id: processor.tokenizer.convert_tokens_to_ids(part.placeholder.filler)
         for part in model.media.values()
     }
-    expected = [fillers.get(n, n) for n in np.frombuffer(encoded.tokens[0].data, "<i4").tolist()]
+    expected = [fillers.get(n, n) for n in encoded.tokens["input_ids"].tolist()]
     said: Any = [{"type": "text", "text": answer}]
     template = model.chat and model.chat.template
     if not model.media and getattr(template, "content", "") != "one part":

@@ -1,4 +1,4 @@
-"""An encoded folder: tar parts, each with a Parquet index of lengths, costs and byte ranges."""
+"""An encoded folder: parts, each with a Parquet index of lengths, costs and byte ranges."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -12,19 +12,12 @@ from numpy.typing import NDArray
 
 from mmprep import storage
 from mmprep.errors import RunError
+from mmprep.format.dense import SUFFIX, dump_dense, load_dense, record_key
 from mmprep.format.item_measures import ItemMeasures
 from mmprep.format.manifest import REMAKE, File, digest, read_listed
 from mmprep.format.media_store import KEY_SIZE
 from mmprep.format.meta import IGNORE, Document, MediaItem, Meta, TurnSpans, vision_patches
-from mmprep.format.records import (
-    ArrayMember,
-    Record,
-    media_file,
-    media_size,
-    token_members,
-    write_head,
-    write_members,
-)
+from mmprep.format.records import ArrayMember, Record, media_file, media_size
 from mmprep.format.roles import PAIR
 from mmprep.format.tables import dump_table, read_table
 from mmprep.sample import Origin, Sample
@@ -43,7 +36,7 @@ class IndexRow(Origin):
     media_refs: list[str]
     offset: int
     head_size: int
-    """The bytes before the media: `meta.json` and the token arrays."""
+    """The bytes before the media: its description and its token arrays."""
     size: int
     """With the media, wherever that lies."""
     identity: int | None = None
@@ -80,17 +73,19 @@ _SCHEMA = pa.schema(
         "stored_keys": pa.list_(pa.binary(KEY_SIZE)),
     }
 )
+PART_FILES = (f"part-*{SUFFIX}", "part-*.parquet", "measures/part-*.parquet")
 _VARIED = ("id", "record", "key", "offset", "identity", "checksum", "fingerprint")
 _LATER_COLUMNS = _SCHEMA.names[_SCHEMA.names.index("identity") :]
 
 
-@dataclass(frozen=True)
+@dataclass
 class EncodedDocument:
     """One record of an encoded part, while it is still in memory."""
 
     meta: Meta
-    tokens: list[ArrayMember]
+    tokens: Mapping[str, NDArray[Any]]
     tensors: list[ArrayMember]
+    """Its media, if it was encoded without a media store. Only one without can be written."""
     length: int
     targets: int
     measures: list[ItemMeasures] = field(default_factory=list)
@@ -107,41 +102,34 @@ class EncodedDocument:
         tensors: list[ArrayMember],
         answer: int | None = None,
     ) -> Self:
-        tokens = token_members(arrays)
         origin = sample.id, sample.source, sample.record
         group = _group(sample) if role in PAIR else None
         document = Document(*origin, group, role, sample.extra, turns, answer=answer)
         document.scale_loss(sample.loss_weight)
-        members = {name: array.member for name, array in tokens.items()}
-        meta = Meta([document], media, members)
         targets = int(np.count_nonzero(arrays["labels"] != IGNORE))
-        return cls(meta, list(tokens.values()), tensors, len(arrays["input_ids"]), targets)
+        return cls(Meta([document], media, {}), arrays, tensors, len(arrays["input_ids"]), targets)
 
     @classmethod
     def again(cls, data: memoryview, row: Mapping[str, Any], origin: Origin) -> Self:
         """From an earlier record and its row of the index. The sample may have a new place."""
-        meta = (record := Record.parse(data, "", 0)).meta
-        if record.checksum != row["checksum"]:
-            raise RunError("another record lies in its place")
-        document = meta.documents[0]
+        record = load_dense(data)
+        if record is None or record.checksum != row["checksum"]:
+            raise RunError("it is damaged, or another record lies in its place")
+        document = record.meta.documents[0]
         document.id, document.source, document.record = origin.id, origin.source, origin.record
         document.group = document.group and _group(origin)
-        tokens = [
-            ArrayMember(member, b"", data[record.offsets[member.file] :][: member.size])
-            for member in meta.members.values()
-        ]
-        return cls(meta, tokens, [], row["length"], row["targets"])
+        return cls(record.meta, record.tokens, [], row["length"], row["targets"])
 
-    def write(self, tar: storage.Writer, key: str, identity: int | None = None) -> IndexRow:
-        offset, document, media = tar.size, self.meta.documents[0], self.meta.media
-        checksum = write_head(tar, key, self.meta, self.tokens)
-        head_size = tar.size - offset
-        write_members(tar, key, self.tensors)
+    def write(self, out: storage.Writer, part: int, row: int, identity: int | None) -> IndexRow:
+        assert not self.tensors
+        offset, document, media = out.size, self.meta.documents[0], self.meta.media
+        data, checksum = dump_dense(self.meta, self.tokens, part, row)
+        out.write(data)
         return IndexRow(
             document.id,
             document.source,
             document.record,
-            key=key,
+            key=record_key(part, row),
             group=document.group,
             length=self.length,
             targets=self.targets,
@@ -150,8 +138,8 @@ class EncodedDocument:
             vision_patches=vision_patches(media),
             media_refs=[item.ref for item in media],
             offset=offset,
-            head_size=head_size,
-            size=head_size + sum(map(media_size, media)),
+            head_size=len(data),
+            size=len(data) + sum(map(media_size, media)),
             identity=identity,
             checksum=checksum,
         )
@@ -190,22 +178,22 @@ def is_nameless(source: str) -> bool:
 
 
 def part_name(number: int) -> str:
-    return f"part-{number:06d}.tar"
+    return f"part-{number:06d}{SUFFIX}"
 
 
-def record_key(part: int, row: int) -> str:
-    return f"{part:06d}-{row:06d}"
+def part_number(name: str) -> int:
+    return int(name.removeprefix("part-").partition(".")[0])
 
 
 def require_own(record: Record) -> None:
     """Refuses a record whose key shows that another part was copied over its own."""
     part, dash, _ = record.key.partition("-")
-    if dash and not record.path.endswith(f"part-{part}.tar"):
+    if dash and not record.path[:-4].endswith(f"part-{part}"):
         raise RunError(f"{record.path} was replaced: it holds the key {record.key}; {REMAKE}")
 
 
 def index_name(part: str) -> str:
-    return part.removesuffix(".tar") + ".parquet"
+    return part.rpartition(".")[0] + ".parquet"
 
 
 def dump_index(rows: Sequence[IndexRow]) -> memoryview:

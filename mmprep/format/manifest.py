@@ -23,10 +23,13 @@ PAGES, CHANNELS = "image-pages", "audio-channels"
 """Samples choose a page or a channel, or list channels. An older release would show others."""
 MEDIA_STORE, LINKED_MEDIA = "media-store", "linked-media"
 """The records of encoded parts, or of shards, do not hold their media."""
+DENSE_PARTS = "dense-parts"
+"""Encoded parts are no tars."""
 ROLES, LOSS_WEIGHTS = "roles", "loss-weights"
 """Not every sample is one plain document; not every target counts the same."""
 FEATURES = frozenset(
-    [TOKEN_ARRAYS, BATCHING, PAGES, CHANNELS, MEDIA_STORE, LINKED_MEDIA, ROLES, LOSS_WEIGHTS]
+    {TOKEN_ARRAYS, BATCHING, PAGES, CHANNELS, MEDIA_STORE, LINKED_MEDIA, DENSE_PARTS}
+    | {ROLES, LOSS_WEIGHTS}
 )
 """The entries of a manifest's `requires` list that this release can honour, besides layouts."""
 

@@ -11,6 +11,7 @@ import pyarrow as pa
 from msgspec import Struct
 
 from mmprep import storage
+from mmprep.format.encoded import index_name
 from mmprep.format.item_measures import ItemMeasures
 from mmprep.format.manifest import EncodeManifest, File, read_listed
 from mmprep.format.tables import dump_table, read_table
@@ -77,7 +78,7 @@ def _unnamed(part: Part) -> Part:
 
 
 def measures_name(part: str) -> str:
-    return FOLDER + part.removesuffix(".tar") + ".parquet"
+    return FOLDER + index_name(part)
 
 
 def dump_measures(rows: Sequence[SampleMeasures | None]) -> memoryview:

@@ -1,7 +1,7 @@
 """One WebDataset sample in a tar: `meta.json`, the token arrays, then the media in token order.
 
-Encoded parts and shards share this form. An item's members may lie in a folder's `media_store`
-instead, in the same form, so that `pack` copies them as they are.
+Shards have this form, and so have older encoded parts; newer ones are `dense`. An item's members
+may lie in a folder's `media_store` instead, in the same form, so `pack` copies them as they are.
 """
 
 import io
@@ -20,6 +20,7 @@ from numpy.typing import NDArray
 
 from mmprep import storage
 from mmprep.errors import RunError
+from mmprep.format import dense
 from mmprep.format.manifest import REMAKE
 from mmprep.format.meta import MediaItem, Member, Meta
 
@@ -201,16 +202,27 @@ class Record:
     offsets: dict[str, int]
     """By member file, from the record's first byte, as if it held all its media."""
     tokens: dict[str, NDArray[np.int32]] = field(default_factory=dict)
-    """Its token arrays, if `read` gave it."""
+    """Its token arrays, if `read` or `load` gave it."""
     key: str = ""
     checksum: int = 0
-    """That of `meta.json`, which holds those of all the other members."""
+    """That of `meta.json`, which holds those of all the other members, or of a dense record."""
 
     @classmethod
     def read(cls, path: str, offset: int, size: int | None = None) -> Self:
-        """So many of its bytes are read and checked; by default, those before its media."""
-        data = memoryview(storage.read_range(path, offset, size or read_head_size(path, offset)))
-        record = cls.parse(data, path, offset)
+        """So many of its bytes are read and checked; of a pack, by default those before media."""
+        data = storage.read_range(path, offset, size or read_head_size(path, offset))
+        return cls.load(data, path, offset)
+
+    @classmethod
+    def load(cls, data: storage.Bytes, path: str, offset: int) -> Self:
+        """With its token arrays."""
+        if path.endswith(dense.SUFFIX):
+            if (found := dense.load_dense(data)) is None:
+                raise _damaged(path, f"record at byte {offset:,}")
+            meta, tokens, key, checksum = found
+            offsets = _offsets(meta, 0) if meta.media else {}
+            return cls(path, offset, meta, offsets, tokens, key, checksum)
+        record = cls.parse(data := memoryview(data), path, offset)
         for name, member in record.meta.members.items():
             values = np.frombuffer(data[record.values(member)], "<i4")
             record.tokens[name] = values.reshape(member.shape)
@@ -222,13 +234,12 @@ class Record:
         size = _meta_size(data, path)
         if (meta := load_meta(data[BLOCK : BLOCK + size])) is None:
             raise _damaged(path, META)
-        offsets, position = {}, BLOCK + _padded(size)
+        offsets = _offsets(meta, BLOCK + _padded(size))
         for member in members_of(meta):
-            start = offsets[member.file] = position + BLOCK
+            start = offsets[member.file]
             held = data[start : start + member.size]
-            if position < len(data) and storage.crc32(held) != member.crc32:
+            if start - BLOCK < len(data) and storage.crc32(held) != member.crc32:
                 raise _damaged(path, member.file)
-            position = start + _padded(member.size)
         key = bytes(data[:100]).partition(b".")[0].decode()
         return cls(path, offset, meta, offsets, key=key, checksum=_checksum_in(data[BLOCK:]))
 
@@ -244,7 +255,17 @@ class Record:
     @property
     def size(self) -> int:
         """With all its media."""
-        return max(self.offsets[m.file] + _padded(m.size) for m in members_of(self.meta))
+        ends = (self.offsets[m.file] + _padded(m.size) for m in members_of(self.meta))
+        return max(ends, default=0)
+
+
+def _offsets(meta: Meta, position: int) -> dict[str, int]:
+    """Of its members, if the first one's header lies at `position`."""
+    offsets = {}
+    for member in members_of(meta):
+        offsets[member.file] = position + BLOCK
+        position += BLOCK + _padded(member.size)
+    return offsets
 
 
 def _meta_size(data: memoryview, path: str) -> int:

@@ -8,6 +8,7 @@ from itertools import pairwise
 
 import numpy as np
 
+from mmprep.format.dense import HEADER, SUFFIX
 from mmprep.format.model import ModelInfo
 from mmprep.format.records import BLOCK
 from mmprep.format.shards import shard_name
@@ -187,19 +188,20 @@ def _mean_bytes(catalogue: Catalogue, packs: PackPlan, seq_len: int) -> float:
     """Of a pack: its media, each document's part of `meta.json`, and the padded row."""
     count = min(len(packs), _MEASURED)
     documents = packs.documents[: packs.bounds[count]]
-    blocks, tokens = (
-        int(catalogue.columns[c][documents].sum()) for c in ("media_blocks", "length")
-    )
-    heads = int(catalogue.places["head_size"][documents].sum())
-    metas = beside_tokens(heads, len(documents), tokens, catalogue.model)
+    places, lengths = catalogue.places[documents], catalogue.columns["length"][documents]
+    is_dense = np.array([tar.endswith(SUFFIX) for tar in catalogue.tars])[places["tar"]]
+    metas = beside_tokens(places["head_size"], lengths, is_dense, catalogue.model)
+    blocks = int(catalogue.columns["media_blocks"][documents].sum())
     return (BLOCK * blocks + metas) / count + row_bytes(seq_len, catalogue.model)
 
 
-def beside_tokens(size: int, documents: int, tokens: int, model: ModelInfo) -> int:
-    """Of `size` bytes of encoded documents, about those that a pack takes over as they are."""
-    arrays = model.document_arrays
-    values = sum(math.prod(array.shape(tokens)) for array in arrays)
-    return max(size - 4 * values - _MEMBER * (1 + len(arrays)) * documents, 0)
+def beside_tokens(sizes: Ints, lengths: Ints, is_dense: Ints | bool, model: ModelInfo) -> int:
+    """Of the bytes of encoded documents, about those that a pack takes over as they are."""
+    arrays, dense = model.document_arrays, np.broadcast_to(is_dense, len(sizes))
+    values = sum(math.prod(array.shape(int(lengths.sum(dtype=np.int64)))) for array in arrays)
+    values -= int(lengths[dense].sum(dtype=np.int64))  # They store no labels.
+    headers = HEADER.size * int(dense.sum()) + _MEMBER * (1 + len(arrays)) * int((~dense).sum())
+    return max(int(sizes.sum(dtype=np.int64)) - 4 * values - headers, 0)
 
 
 def row_bytes(seq_len: int, model: ModelInfo) -> int:

@@ -1,7 +1,7 @@
 """The `pack` stage."""
 
-from collections.abc import Mapping, Sequence
-from itertools import pairwise
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -62,6 +62,7 @@ from mmprep.pack.select import Subset, read_lists, select
 from mmprep.pack.settings import PackSettings
 from mmprep.pack.writer import write_pack
 
+_FETCHED_BYTES = 32 << 20
 _SHARD_FILES = (
     "shard-*.tar",
     "shard-*.tar.idx",
@@ -175,23 +176,35 @@ class PackStage(Stage[ShardPlan, PackManifest]):
             "weights": [source.weight for source in mixture],
         } | {key: values for key, values in optional.items() if any(v is not None for v in values)}
 
-    def run(self, part: ShardPlan, out: PartOutput) -> None:
-        def read(place: tuple[int, int, int, int]) -> StoredDocument:
-            tar, offset, size, cut = place
-            whole = StoredDocument.read(self.tars[tar], offset, size)
+    def _packs(self, part: ShardPlan) -> Iterator[list[StoredDocument]]:
+        """Each one's documents. Those of many are fetched together, in the order of the disk."""
+        places, tars, owners = part.places[part.documents], self.tars, self._owners.tolist()
+        weights = [source.loss_weight for source in self.mixture]
+
+        def load(data: bytes, place: tuple[int, int, int, int]) -> StoredDocument:
+            tar, offset, _, cut = place
+            whole = StoredDocument.load(data, tars[tar], offset)
             require_own(whole)
-            whole.meta.documents[0].scale_loss(self.mixture[self._owners[tar]].loss_weight)
-            for item in whole.media:
-                item.store = int(self._owners[tar])
+            if (weight := weights[owners[tar]]) != 1:
+                whole.meta.documents[0].scale_loss(weight)
+            for item in whole.meta.media:
+                item.store = owners[tar]
             return whole.cut(part.cuts[cut], self.model) if cut else whole
 
+        def fetched() -> Iterator[StoredDocument]:
+            rounds = places["head_size"].cumsum(dtype=np.int64) // _FETCHED_BYTES
+            for some in np.split(places, np.flatnonzero(np.diff(rounds)) + 1):
+                listed = some.tolist()
+                ranges = [(tars[tar], offset, size) for tar, offset, size, _ in listed]
+                yield from map(load, storage.read_ranges(ranges), listed)
+
+        documents = fetched()
+        return (list(islice(documents, count)) for count in np.diff(part.bounds).tolist())
+
+    def run(self, part: ShardPlan, out: PartOutput) -> None:
         offsets, checksums, costs = [0], list[int](), list[float]()
         with reading(self._digests), out.open(part.name) as tar:
-            for number, (start, stop) in enumerate(pairwise(part.bounds), part.first_pack):
-                places = part.places[part.documents[start:stop]].tolist()
-                for part_number, offset, size, _ in places:
-                    storage.expect(self.tars[part_number], offset, size)
-                documents = list(storage.each(read, places, self.tars[places[0][0]]))
+            for number, documents in enumerate(self._packs(part), part.first_pack):
                 given = documents, self.settings, self.model, self._finder
                 checksums.append(write_pack(tar, pack_key(number), *given))
                 offsets.append(tar.size)
@@ -210,7 +223,7 @@ class PackStage(Stage[ShardPlan, PackManifest]):
         if self.settings.layout == "packed":  # The padding is computed too, as part of the last.
             lengths[-1] += self.settings.seq_len - sum(lengths)
         done = self.model.features
-        media = (item for d in documents for item in d.media if item.kind not in done)
+        media = (item for d in documents for item in d.meta.media if item.kind not in done)
         return sizes.decoder_work(lengths) + sum(map(sizes.encoder_work, media))
 
     def _uses(self, part: ShardPlan) -> bytes:

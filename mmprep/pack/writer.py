@@ -57,19 +57,21 @@ def _token_arrays(
     starts = padded.cumsum() - padded
     # Each document's own positions, counting on through its padding.
     positions = np.arange(size) - starts.repeat(padded)
-    places = list(zip(samples, starts.tolist(), lengths.tolist(), padded.tolist(), strict=True))
+    is_padding = positions >= lengths.repeat(padded)
+    real, padding = np.flatnonzero(~is_padding), np.flatnonzero(is_padding)
     arrays: dict[str, NDArray[np.integer]] = {}
     for array in model.row_arrays:
         if array == POSITIONS:
             arrays[array.name] = positions
             continue
         row = arrays[array.name] = np.full(array.shape(size), array.padding or 0, np.int32)
-        for sample, start, length, room in places:
-            row[..., start : start + length] = values = sample.tokens[array.name]
-            if array.padding is None and room > length:
-                row[..., start + length : start + room] = (
-                    values.max() + 1 + np.arange(room - length)
-                )
+        values = np.concatenate([sample.tokens[array.name] for sample in samples], axis=-1)
+        for into, given in zip(row.reshape(-1, size), values.reshape(-1, len(real)), strict=True):
+            into[real] = given
+        if array.padding is None:
+            highest = values.reshape(-1, len(real)).max(axis=0)
+            following = np.maximum.reduceat(highest, lengths.cumsum() - lengths) + 1
+            row[..., padding] = (following - lengths).repeat(padded - lengths) + positions[padding]
     return {**arrays, "seqlens": lengths, "padded_seqlens": padded}
 
 

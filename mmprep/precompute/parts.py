@@ -20,6 +20,8 @@ from mmprep.format.encoded import (
     IndexRow,
     dump_index,
     index_name,
+    part_name,
+    part_number,
     read_index,
     require_own,
     with_members,
@@ -30,7 +32,7 @@ from mmprep.format.measures import measures_name
 from mmprep.format.media_store import MediaFinder
 from mmprep.format.meta import DECODED, MediaItem, Meta
 from mmprep.format.model import ModelInfo
-from mmprep.format.records import Record, end_tar, token_members
+from mmprep.format.records import Record
 from mmprep.format.roles import JUDGED
 from mmprep.jobs import machine
 from mmprep.jobs.output import PartOutput
@@ -155,21 +157,20 @@ class PartPrecomputer:
             self._add_logprobs(made, cache)
         out.advance(len(left))
 
-        index = []
-        with out.open(part.table.name) as tar:
+        index, place = list[IndexRow](), part_number(part.table.name)
+        with out.open(name := part_name(place)) as output:
             for number, rows in enumerate(samples):
                 documents, keys = done[number]
-                pairs = zip(documents, rows, strict=True)
-                written = [document.write(tar, row.key, row.identity) for document, row in pairs]
+                pairs = enumerate(zip(documents, rows, strict=True), len(index))
+                written = [d.write(output, place, n, row.identity) for n, (d, row) in pairs]
                 written[0].fingerprint = part.supplies.fingerprints[number]
                 written[0].notes, written[0].stored_keys = rows[0].notes or [], keys
                 index += written
                 out.keep(set())
-            end_tar(tar)
-        out.list_part(part.table.name, tar, len(index))
-        out.write_index(index_name(part.table.name), dump_index(index))
+        out.list_part(name, output, len(index))
+        out.write_index(index_name(name), dump_index(index))
         for file in self.manifest.indexes:
-            if file.name == measures_name(part.table.name):  # Every document has kept its row.
+            if file.name == measures_name(name):  # Every document has kept its row.
                 out.write_index(file.name, read_listed(self.folder, file))
 
     def _groups(self, record: Record) -> Iterator[_Group]:
@@ -244,9 +245,9 @@ class PartPrecomputer:
                 found[id(item)] = structs.replace(item, **fields), group.source
         listed = [found[id(item)] for item in record.meta.media]
         media, _ = with_members([(item, {}) for item, _ in listed])
-        tokens = list(token_members(record.tokens).values())
-        meta = structs.replace(record.meta, media=media)
-        return EncodedDocument(meta, tokens, [], row.length, row.targets), [s for _, s in listed]
+        meta = Meta(record.meta.documents, media, {})
+        document = EncodedDocument(meta, record.tokens, [], row.length, row.targets)
+        return document, [source for _, source in listed]
 
     def _add_logprobs(
         self, made: Sequence[tuple[Record, EncodedDocument, list[int]]], cache: StoreCache

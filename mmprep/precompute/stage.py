@@ -14,7 +14,9 @@ from mmprep.encode.plan import EncodePart, EncodeWork
 from mmprep.encode.reuse import EncodeReuse
 from mmprep.encode.survey import USE, Survey
 from mmprep.errors import RunError, SettingsError
+from mmprep.format.encoded import PART_FILES
 from mmprep.format.manifest import (
+    DENSE_PARTS,
     MEDIA_STORE,
     EncodeManifest,
     File,
@@ -45,7 +47,7 @@ from mmprep.stream.check import check_model
 
 class PrecomputeStage(Stage[EncodeWork, EncodeManifest]):
     manifest_type = EncodeManifest
-    patterns = ("part-*.tar", "part-*.parquet", "measures/part-*.parquet")
+    patterns = PART_FILES
     reuses = True
     settings: PrecomputeSettings
 
@@ -219,7 +221,7 @@ class PrecomputeStage(Stage[EncodeWork, EncodeManifest]):
     def finish(self, plan: StagePlan[EncodeWork], **common: Any) -> EncodeManifest:
         source, info = self.encoded, self.info
         stored = any(is_store_file(file.name) for file in common["indexes"])
-        others = {*source.requires} - {*source.model.requires(), MEDIA_STORE}
+        others = {*source.requires} - {*source.model.requires(), DENSE_PARTS, MEDIA_STORE}
         reference = source.reference
         if self.settings.reference_logprobs:
             reference = ReferenceModel(
@@ -227,7 +229,7 @@ class PrecomputeStage(Stage[EncodeWork, EncodeManifest]):
             )
         return EncodeManifest(
             **common,
-            requires=[*info.requires(), *[MEDIA_STORE] * stored, *sorted(others)],
+            requires=[*info.requires(), DENSE_PARTS, *[MEDIA_STORE] * stored, *sorted(others)],
             model=info,
             vocabulary=source.vocabulary,
             encoder=self._encoder_digest(),

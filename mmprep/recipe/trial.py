@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from mmprep import storage
 from mmprep.format.encoded import read_index
-from mmprep.format.manifest import Manifest
+from mmprep.format.manifest import DENSE_PARTS, Manifest
 from mmprep.format.samples import SampleTable, read_samples
 from mmprep.ingest.stage import IngestStage
 from mmprep.jobs.progress import Progress
@@ -125,5 +125,5 @@ def _once(source: Input, settings: PackSettings, growth: float) -> tuple[float, 
     count, tokens = int(kept.sum()), int(length[kept].sum(dtype=np.int64))
     padded = tokens + count * (settings.align - 1) / 2
     rows = count if settings.layout == "rows" or model.generation else padded / settings.seq_len
-    copied = beside_tokens(int(size[kept].sum()), count, tokens, model)
+    copied = beside_tokens(size[kept], length[kept], DENSE_PARTS in source.manifest.requires, model)
     return scale * (copied + rows * row_bytes(settings.seq_len, model)), scale * tokens

@@ -25,6 +25,7 @@ from mmprep.storage.reading import (
     read,
     read_into,
     read_range,
+    read_ranges,
 )
 from mmprep.storage.retry import StorageError, watch
 from mmprep.storage.writer import Bytes, Writer, crc32, file_crc32
@@ -76,6 +77,7 @@ __all__ = [
     "read",
     "read_into",
     "read_range",
+    "read_ranges",
     "real",
     "relative",
     "remove",

@@ -4,17 +4,22 @@ import errno
 import hashlib
 import io
 import os
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any, BinaryIO
 
 from mmprep.errors import BadSample, RunError
 from mmprep.storage import remote
-from mmprep.storage.files import file_size
+from mmprep.storage.files import each, file_size
 from mmprep.storage.locations import is_remote
 from mmprep.storage.retry import with_retries
 
 _FIRST_WINDOW = 1 << 18
 _LAST_WINDOW = 1 << 24
+_SHORT_GAP = 1 << 15
+"""Bytes that a disk reads in about the time of one more request."""
 
 
 class _LocalFile:
@@ -209,11 +214,16 @@ def read_into(location: str, offset: int, buffer: memoryview) -> None:
 
 def expect(location: str, offset: int, size: int) -> None:
     """Have a disk start on a range that is about to be read, so that scattered reads overlap."""
+    _expect(location, [(offset, size)])
+
+
+def _expect(location: str, ranges: Iterable[tuple[int, int]]) -> None:
     if hasattr(os, "posix_fadvise") and not is_remote(location):
         with suppress(OSError, ValueError, OverflowError):
             descriptor = os.open(location, os.O_RDONLY | os.O_NONBLOCK)
             try:
-                os.posix_fadvise(descriptor, offset, size, os.POSIX_FADV_WILLNEED)
+                for offset, size in ranges:
+                    os.posix_fadvise(descriptor, offset, size, os.POSIX_FADV_WILLNEED)
             finally:
                 os.close(descriptor)
 
@@ -222,6 +232,42 @@ def read_range(location: str, offset: int, size: int) -> bytearray:
     buffer = bytearray(size)
     read_into(location, offset, memoryview(buffer))
     return buffer
+
+
+def read_ranges(ranges: Sequence[tuple[str, int, int]]) -> list[bytes]:
+    """For many small ones, each a location, an offset and a size. The disk is told of all first."""
+    by_file = defaultdict[str, list[tuple[int, int, int]]](list)
+    for number, (location, offset, size) in enumerate(ranges):
+        by_file[location].append((offset, size, number))
+    if far := next(filter(is_remote, by_file), None):
+        return list(each(lambda place: bytes(read_range(*place)), ranges, far))
+    found = [b""] * len(ranges)
+
+    def fetch(location: str) -> None:
+        with open(location, "rb", buffering=0) as file:
+            descriptor = file.fileno()
+            for offset, size, number in by_file[location]:
+                found[number] = data = os.pread(descriptor, size, offset)
+                if len(data) != size:
+                    raise _cut_short(location)
+
+    for location, places in by_file.items():
+        places.sort()
+        _expect(location, _stretches(places))
+    for location in by_file:
+        with_retries(partial(fetch, location), location)
+    return found
+
+
+def _stretches(places: Sequence[tuple[int, int, int]]) -> Iterator[tuple[int, int]]:
+    """Offsets and sizes that cover these ascending ones, and any short gaps between them."""
+    start = end = places[0][0]
+    for offset, size, _ in places:
+        if offset > end + _SHORT_GAP:
+            yield start, end - start
+            start = offset
+        end = offset + size
+    yield start, end - start
 
 
 def content_digest(location: str, ends_suffice: bool = False) -> str:

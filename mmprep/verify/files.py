@@ -1,6 +1,6 @@
 """What holds for every stage: the listed files, and the account of the records."""
 
-import fnmatch
+import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -30,7 +30,11 @@ class Fault:
 
 
 CHUNK = 1 << 22
-_PARTS = {"ingest": "samples-*.parquet", "encode": "part-*.tar", "pack": "shard-*.tar"}
+_PARTS = {
+    "ingest": r"samples-.*\.parquet",
+    "encode": r"part-.*\.(bin|tar)",
+    "pack": r"shard-.*\.tar",
+}
 
 
 def compare(file: File, size: int | None, crc32: int) -> list[Fault]:
@@ -61,8 +65,8 @@ def check_strangers(folder: str, manifest: Manifest) -> Iterator[Fault]:
     listed = {file.name for file in manifest.parts + manifest.indexes}
     for inner in ("", VALIDATION):
         names = storage.names_in(storage.join(folder, inner))
-        for name in fnmatch.filter(names, _PARTS[manifest.stage()]):
-            if inner + name not in listed:
+        for name in names:
+            if re.fullmatch(_PARTS[manifest.stage()], name) and inner + name not in listed:
                 yield Fault(inner + name, "is not in the manifest; remove it")
 
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from mmprep import storage
 from mmprep.errors import RunError
+from mmprep.format import dense
 from mmprep.format.encoded import IndexRow, index_name, is_nameless, read_index
 from mmprep.format.manifest import MANIFEST, EncodeManifest, File, PackManifest
 from mmprep.format.media_store import MediaFinder
@@ -21,7 +22,7 @@ from mmprep.format.roles import PAIR
 from mmprep.format.shards import VALIDATION, offsets_name, pack_key, read_offsets
 from mmprep.verify import records
 from mmprep.verify.files import Fault, compare, unreadable
-from mmprep.verify.walk import Arrays, TarRecord, TarWalk, open_entry
+from mmprep.verify.walk import Arrays, DenseWalk, TarWalk, WalkedRecord
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ class DrawnDocument:
     file: str
     key: str
     offset: int
-    size: int
+    head_size: int
     number: int
     length: int
     document: Document
@@ -73,7 +74,8 @@ class TarCheck:
         documents: list[tuple[str, Document]] = []
         try:
             with storage.open_file(path) as file:
-                for entry in (walk := TarWalk(file)):
+                walk = DenseWalk(file) if path.endswith(dense.SUFFIX) else TarWalk(file)
+                for entry in walk:
                     if isinstance(entry, str):
                         found.faults.append(Fault(part.name, entry))
                         continue
@@ -84,7 +86,7 @@ class TarCheck:
         except OSError as error:
             return Findings([*found.faults, unreadable(part.name, error)], complete=False)
         found.faults[:0] = compare(part, walk.size, walk.crc32)
-        found.faults += [Fault(part.name, "is in the index, not the tar", k) for k in index or ()]
+        found.faults += [Fault(part.name, "is only in the index", k) for k in index or ()]
         if count != part.count:
             found.complete = False
             message = f"has {count:,} records, but the manifest lists {part.count}"
@@ -119,13 +121,10 @@ class TarCheck:
         }
 
     def _check(
-        self, part: File, entry: TarRecord, listed: dict[str, Any] | None, found: Findings
+        self, part: File, entry: WalkedRecord, listed: dict[str, Any] | None, found: Findings
     ) -> list[Document]:
-        problems: list[str] = []
-        meta, arrays = open_entry(entry, problems)
-        facts: dict[str, Any] = {}
-        if not problems:
-            facts = {"offset": entry.offset, "size": entry.members[-1].end - entry.offset}
+        meta, arrays, problems = entry.meta, entry.arrays, entry.problems
+        facts: dict[str, Any] = {} if problems else {"offset": entry.offset, "size": entry.size}
         lengths = []
         if meta is None or arrays is None:
             found.complete = False
@@ -155,16 +154,18 @@ class TarCheck:
         found.faults += [Fault(part.name, problem, entry.key) for problem in problems]
         if meta and self.draw and not problems:
             for n, document in enumerate(meta.documents):
-                where = part.name, entry.key, entry.offset, entry.members[-1].end - entry.offset
+                where = part.name, entry.key, entry.offset, entry.head_size
                 found.drawn[_lot(document)] = DrawnDocument(*where, n, lengths[n], document)
         return meta.documents if meta else []
 
-    def _stored_problems(self, part: File, entry: TarRecord, meta: Meta) -> Iterator[str]:
+    def _stored_problems(self, part: File, entry: WalkedRecord, meta: Meta) -> Iterator[str]:
         """A folder's own segments have been checked, so only a damaged one is read again."""
         if not (self.finder and (items := [item for item in meta.media if item.stored])):
             return
         try:
-            record = Record.read(storage.join(self.folder, part.name), entry.offset)
+            record = Record.read(
+                storage.join(self.folder, part.name), entry.offset, entry.head_size
+            )
             paths = {self.finder.locate(record, item)[0] for item in items}
             names = {path.removeprefix(storage.join(self.folder, "")) for path in paths}
             if any(name in self.damaged or name not in self.indexes for name in names):
@@ -206,7 +207,7 @@ def _targets(arrays: Arrays) -> int:
     return int(np.count_nonzero(arrays.get("labels", IGNORE) != IGNORE))
 
 
-def _index_facts(entry: TarRecord, meta: Meta, arrays: Arrays) -> dict[str, Any]:
+def _index_facts(entry: WalkedRecord, meta: Meta, arrays: Arrays) -> dict[str, Any]:
     """`pack` plans from these."""
     (document,) = meta.documents
     return {name: getattr(document, name) for name in ("id", "source", "record", "group")} | {
@@ -216,8 +217,8 @@ def _index_facts(entry: TarRecord, meta: Meta, arrays: Arrays) -> dict[str, Any]
         "media_cost": sum(item.cost for item in meta.media),
         "vision_patches": vision_patches(meta.media),
         "media_refs": [item.ref for item in meta.media],
-        "head_size": (head := entry.members[len(meta.members)].end - entry.offset),
-        "size": head + sum(map(media_size, meta.media)),
+        "head_size": entry.head_size,
+        "size": entry.head_size + sum(map(media_size, meta.media)),
     }
 
 

@@ -1,8 +1,9 @@
-"""Reading a tar once, by its own headers, as a sequential reader does. It trusts no index."""
+"""Reading a shard or a part once, by its own headers, from its start. It trusts no index."""
 
 import io
 import math
 import tarfile
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, BinaryIO
@@ -11,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mmprep import storage
+from mmprep.format import dense
 from mmprep.format.meta import Member, Meta
 from mmprep.format.records import BLOCK, META, load_meta
 from mmprep.verify.files import CHUNK
@@ -39,9 +41,19 @@ class TarRecord:
     members: list[TarMember] = field(default_factory=list)
 
 
-class TarWalk:
-    """Yields entries, and a message for each stretch that is no member. It goes on after those."""
+@dataclass(frozen=True)
+class WalkedRecord:
+    key: str
+    offset: int
+    size: int
+    head_size: int
+    meta: Meta | None
+    arrays: Arrays | None
+    """Its description and its token arrays, as far as they are whole."""
+    problems: list[str]
 
+
+class Walk(ABC):
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
         self.size = self.crc32 = 0
@@ -52,7 +64,34 @@ class TarWalk:
         self.size, self.crc32 = self.size + len(data), storage.crc32(data, self.crc32)
         return data
 
-    def __iter__(self) -> Iterator[TarRecord | str]:
+    @abstractmethod
+    def __iter__(self) -> Iterator[WalkedRecord | str]:
+        """Its records, and a message for each stretch that is none."""
+
+
+class DenseWalk(Walk):
+    """Where a header is lost, so is the rest."""
+
+    def __iter__(self) -> Iterator[WalkedRecord | str]:
+        while header := self._read(dense.HEADER.size):
+            offset = self.size - len(header)
+            magic, _, size, _, _, *place = dense.HEADER.unpack(header.ljust(dense.HEADER.size))
+            if magic != dense.MAGIC or not len(header) == dense.HEADER.size < size:
+                yield f"byte {offset:,} begins no record"
+                while self._read(CHUNK):
+                    pass
+                return
+            where = dense.record_key(*place), offset, size, size
+            if record := dense.load_dense(header + self._read(size - len(header))):
+                yield WalkedRecord(*where, record.meta, record.tokens, [])
+            else:
+                yield WalkedRecord(*where, None, None, ["fails its checksum"])
+
+
+class TarWalk(Walk):
+    """It goes on after a stretch that is no member."""
+
+    def __iter__(self) -> Iterator[WalkedRecord | str]:
         entry, lost, empty = None, False, 0
         while block := self._read(BLOCK):
             offset = self.size - len(block)
@@ -68,12 +107,12 @@ class TarWalk:
             if header is None or (lost and name != META):
                 continue
             if entry and (entry.key != key or name == META):
-                yield entry
+                yield _opened(entry)
                 entry = None
             entry, lost = entry or TarRecord(key, offset), False
             entry.members.append(self._member(name, header.size))
         if entry:
-            yield entry
+            yield _opened(entry)
         if empty < 2:
             yield "lacks the end of a tar"
 
@@ -96,8 +135,14 @@ def _header(block: bytes) -> tarfile.TarInfo | None:
         return None
 
 
-def open_entry(entry: TarRecord, problems: list[str]) -> tuple[Meta | None, Arrays | None]:
-    """Its description and its token arrays, as far as they are whole. Adds to `problems`."""
+def _opened(entry: TarRecord) -> WalkedRecord:
+    meta, arrays = _contents(entry, problems := list[str]())
+    head = entry.members[: 1 + len(meta.members if meta else ())]
+    sizes = entry.members[-1].end - entry.offset, head[-1].end - entry.offset
+    return WalkedRecord(entry.key, entry.offset, *sizes, meta, arrays, problems)
+
+
+def _contents(entry: TarRecord, problems: list[str]) -> tuple[Meta | None, Arrays | None]:
     first, *rest = entry.members
     if first.file != META or (meta := load_meta(first.data)) is None:
         problems.append(f"{META} {'fails its checksum' if first.file == META else 'is missing'}")

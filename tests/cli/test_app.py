@@ -9,7 +9,7 @@ import pytest
 
 from mmprep.cli.console import PlainProgress
 from tests.support.media import write_image, write_video
-from tests.support.pipeline import chat, command, contents, ingest, read_tars, write_jsonl
+from tests.support.pipeline import chat, command, contents, ingest, read_stored, write_jsonl
 
 
 @pytest.mark.slow
@@ -45,7 +45,7 @@ def test_three_commands_give_the_same_bytes_with_one_worker_and_two(standin, tmp
                 assert re.search(r"rejected 1 bad_media, such as \S+1\.jsonl:9:", result.stderr)
         outputs.append(contents(out.rename(tmp_path / f"with-{workers}")))
     assert outputs[0] == outputs[1]
-    assert {"encoded/part-000003.tar", "shards/shard-000002.tar"} <= outputs[0].keys()
+    assert {"encoded/part-000003.bin", "shards/shard-000002.tar"} <= outputs[0].keys()
 
 
 @pytest.mark.slow
@@ -60,9 +60,11 @@ def test_inspect_prints_any_stage(corpus, shards):
         "a.b/1.x",
     ]
     for folder in (corpus, shards):
-        expected = [row["input_ids.npy"].tolist() for row in read_tars(folder)]
+        expected = [row["input_ids.npy"].tolist() for row in read_stored(folder)]
         assert [line["input_ids"] for line in lines(folder)] == expected
-    assert [line["key"] for line in lines(shards)] == [row["__key__"] for row in read_tars(shards)]
+    assert [line["key"] for line in lines(shards)] == [
+        row["__key__"] for row in read_stored(shards)
+    ]
     assert "60 read, 60 kept, 0 rejected" in command("inspect", shards).stdout
 
 

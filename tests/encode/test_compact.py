@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader
 
 from mmprep import Collator, PackedDataset
 from tests.support.media import write_compressed_sound, write_image, write_sound, write_video
-from tests.support.pipeline import chat, encode, ingest, pack, read_tars, write_jsonl
+from tests.support.pipeline import chat, encode, ingest, pack, read_stored, write_jsonl
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOWERS = ["google/siglip-base-patch16-224", "facebook/dinov2-small"]
@@ -69,7 +69,9 @@ def both_stores(folder, records, workers=0, **settings):
         assert torch.equal(
             Collator(bare)(bare[0])["input_ids"], Collator(compact)(compact[0])["input_ids"]
         )
-    entries = [item for row in read_tars(folder / "compact") for item in row["meta.json"]["media"]]
+    entries = [
+        item for row in read_stored(folder / "compact") for item in row["meta.json"]["media"]
+    ]
     return [entry["encoding"] for entry in entries], sizes[1] / sizes[0]
 
 

@@ -110,7 +110,7 @@ def test_the_rendered_coordinates_enclose_the_rectangle_in_the_stored_pixels(mod
             given = given / (seen.size * 2) * int(units[2:])
         for own, box in ((stored, Box(MARKED)), (upright, Box(tuple(given), units=units))):
             (document,) = encode_sample(sample([image, "Where?"], [box]), own, set())
-            labels = array(document.tokens[1])
+            labels = document.tokens["labels"]
             text = backend.decode(labels[labels != -100].tolist()).replace("_2d", "")
             told, laid = pictures(document, mode)
             size = np.array(told.shape[1::-1] * 2)
@@ -260,4 +260,4 @@ def test_a_grounded_folder_verifies_and_keeps_its_marks(standin, marked, tmp_pat
     found = faults(out, against_processor=1)
     assert named(found, "compared 1 of 1", "0 differ")
     assert named(found, "by media alone", "no boxes")
-    assert b'"marks":[{"place":[0.324,' in (out / "part-000000.tar").read_bytes()
+    assert b'"marks":[{"place":[0.324,' in (out / "part-000000.bin").read_bytes()

@@ -21,7 +21,7 @@ from tests.support.pipeline import (
     encode,
     encoded,
     ingest,
-    read_tars,
+    read_stored,
     rejects,
     write_jsonl,
 )
@@ -51,7 +51,7 @@ def test_a_bad_file_is_one_reject_and_its_neighbours_are_kept(standin, tmp_path)
         assert (reject["source"], reject["record"]) == (source, number + 1)
         assert reject["id"] == f"s{number}"
         assert str(media[number][1]) in reject["message"]
-    kept = read_tars(tmp_path / "out")
+    kept = read_stored(tmp_path / "out")
     assert [sample["meta.json"]["documents"][0]["id"] for sample in kept] == ["s0", "s6"]
 
 
@@ -59,7 +59,7 @@ def test_sound_is_stored_for_its_own_length_and_a_cut_is_counted(standin, tmp_pa
     paths = [write_sound(tmp_path / f"{seconds}.wav", seconds) for seconds in (2, 31)]
     records = [chat([("audio", path)], "!") for path in paths]
     folder = encoded(tmp_path, records, standin("flamingo").path, max_windows=1)
-    stored = [sample["media-00000-mel.npy"] for sample in read_tars(folder)]
+    stored = [sample["media-00000-mel.npy"] for sample in read_stored(folder)]
     assert [(mel.shape, mel.dtype) for mel in stored] == [((128, 203), "f2"), ((128, 3000), "f2")]
     notes = json.loads((folder / "manifest.json").read_text())["notes"]
     assert notes == {"sound cut to 30 s by --max-windows": 1}

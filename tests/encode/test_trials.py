@@ -8,7 +8,7 @@ import pytest
 
 from mmprep.errors import RunError
 from tests.support.media import write_image
-from tests.support.pipeline import chat, encode, ingest, read_tars, write_jsonl
+from tests.support.pipeline import chat, encode, ingest, read_stored, write_jsonl
 
 
 @pytest.fixture
@@ -23,7 +23,7 @@ def run(standin, tmp_path):
 
 def test_a_limit_takes_the_first_samples_and_counts_the_others(run, tmp_path):
     counts = run(limit=27).counts
-    ids = [row["meta.json"]["documents"][0]["id"] for row in read_tars(tmp_path / "out")]
+    ids = [row["meta.json"]["documents"][0]["id"] for row in read_stored(tmp_path / "out")]
     assert (ids, counts.read, counts.unselected) == ([str(i) for i in range(27)], 50, 23)
 
 
@@ -35,7 +35,7 @@ def test_a_disk_that_is_too_small_stops_the_run_before_it_writes(run, tmp_path, 
     assert not list(tmp_path.glob("out/part-*"))
     estimate = float(re.search(r"about ([\d.]+) MB", str(failure.value))[1])
     run(check_disk=False)
-    written = sum(path.stat().st_size for path in tmp_path.glob("out/**/*.tar"))
+    written = sum(path.stat().st_size for path in tmp_path.glob("out/**/*.[bt][ia][nr]"))
     assert estimate * 1e6 == pytest.approx(written, rel=0.02)
     disk.free = 2 * 10**7
     assert run(overwrite=True).counts.kept == 50

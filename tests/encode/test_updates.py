@@ -21,7 +21,7 @@ from mmprep.jobs.options import RunOptions
 from mmprep.jobs.run import plan_stage, run_share, run_stage
 from mmprep.media.image import ImageFile
 from tests.support.media import write_image, write_video
-from tests.support.pipeline import ROOT, chat, contents, ingest, pack, read_tars, write_jsonl
+from tests.support.pipeline import ROOT, chat, contents, ingest, pack, read_stored, write_jsonl
 
 loaded = cache(load_encoder)
 
@@ -77,7 +77,7 @@ class Project:
             for side in ("encoded", "cold")
         )
         assert warm == cold
-        warm, cold = (read_tars(self.folder / side) for side in ("encoded", "cold"))
+        warm, cold = (read_stored(self.folder / side) for side in ("encoded", "cold"))
         for ours, theirs in zip(warm, cold, strict=True):
             for name in (name for name in theirs if name.startswith("media-")):
                 assert np.array_equal(ours[name], theirs[name])
@@ -116,7 +116,7 @@ def test_a_replaced_file_is_noticed_even_with_its_old_size_and_time(project):
     with pytest.raises(SettingsError, match=r"media files were replaced .* Add --overwrite"):
         project.encode(overwrite=False)
     assert project.encode() == (["plain.bmp"], 1)
-    pixels = read_tars(project.folder / "encoded")[4]["media-00000-pixels.npy"]
+    pixels = read_stored(project.folder / "encoded")[4]["media-00000-pixels.npy"]
     assert (pixels == [0, 0, 255]).all()
 
 
@@ -129,7 +129,7 @@ def test_a_replaced_frame_of_a_folder_is_noticed(project):
     Image.new("RGB", (56, 56), "blue").save(frames / "0.png")
     assert project.encode()[1] == 1
     assert (
-        read_tars(project.folder / "encoded")[0]["media-00000-pixels.npy"][0] == [0, 0, 255]
+        read_stored(project.folder / "encoded")[0]["media-00000-pixels.npy"][0] == [0, 0, 255]
     ).all()
 
 
@@ -183,7 +183,7 @@ def test_an_item_is_decoded_and_stored_once_across_parts_and_pairs(project):
     project.records.append(chat([*(("image", i) for i in project.images[:2]), "Both?"], "Yes."))
     assert project.encode() == (sorted(image.name for image in project.images), 47)
     assert project.size() <= 1.01 * project.size("single")
-    for record in read_tars(project.folder / "encoded")[:45]:
+    for record in read_stored(project.folder / "encoded")[:45]:
         number = (record["meta.json"]["documents"][0]["record"] - 1, record["__key__"][:6])
         original = Image.open(project.images[(number[0] + 16 * int(number[1])) % 9])
         assert np.array_equal(record["media-00000-pixels.npy"][0], original)
@@ -195,7 +195,9 @@ def test_an_item_with_two_geometries_is_kept_in_both(project):
     both = chat([("image", first), ("image", second), "Both?"], "Yes.")
     project.records = [project.ask(first, "A?"), both, project.ask(first, "B?"), both]
     assert project.encode()[0] == ["0.png", "0.png", "1.png"]
-    shapes = [r["media-00000-pixels.npy"].shape[1:3] for r in read_tars(project.folder / "encoded")]
+    shapes = [
+        r["media-00000-pixels.npy"].shape[1:3] for r in read_stored(project.folder / "encoded")
+    ]
     assert shapes == [(84, 112), (56, 56)] * 2
 
 
@@ -216,7 +218,7 @@ def test_drawn_frames_follow_from_the_record_not_from_its_place(project):
 
     def frames(name):
         project.encode(name)
-        records = read_tars(project.folder / name)
+        records = read_stored(project.folder / name)
         return [record["meta.json"]["media"][0]["frame_indices"] for record in records]
 
     drawn = frames("encoded")
@@ -239,8 +241,8 @@ def test_space_that_nothing_uses_is_given_back(project):
 def test_what_is_damaged_or_deleted_is_made_again(project):
     project.encode()
     folder = project.folder / "encoded"
-    data = (folder / "part-000000.tar").read_bytes()
-    (folder / "part-000000.tar").write_bytes(data.replace(b"0.jsonl", b"x.jsonl", 1))
+    data = (folder / "part-000000.bin").read_bytes()
+    (folder / "part-000000.bin").write_bytes(data.replace(b"0.jsonl", b"x.jsonl", 1))
     assert project.encode()[1] == 1
     max(folder.glob("media/*.tar"), key=lambda path: path.stat().st_size).unlink()
     decoded, tokenised = project.encode()

@@ -24,7 +24,7 @@ from tests.chat.test_control import TEMPLATE, TOOLS
 from tests.support.checkpoints import SIGLIP, byte_tokenizer
 from tests.support.encoding import turn
 from tests.support.media import all_frames, write_image, write_sound, write_video
-from tests.support.pipeline import chat, encoded, pack, read_tars
+from tests.support.pipeline import chat, encoded, pack, read_stored
 from tests.support.tampering import manifest_of, named
 
 
@@ -78,7 +78,7 @@ def test_it_gives_the_shards_ids(standin, media, tmp_path, family, kinds, settin
     shutil.rmtree(folder)
     assert export_processor(tmp_path / "shards", tmp_path / "out") == []
     processor = tf.AutoProcessor.from_pretrained(tmp_path / "out")
-    rows = {row["meta.json"]["documents"][0]["id"]: row for row in read_tars(tmp_path / "shards")}
+    rows = {row["meta.json"]["documents"][0]["id"]: row for row in read_stored(tmp_path / "shards")}
     for record in records:
         ids = rows[record["id"]]["input_ids.npy"][: rows[record["id"]]["seqlens.npy"][0]]
         assert list(served(processor, record["messages"])["input_ids"][0]) == ids.tolist()
@@ -99,7 +99,7 @@ def test_a_tokenizer_takes_the_prompt_tools_and_arguments_along(text, tmp_path, 
     result = CliRunner().invoke(app, ["export", str(folder), "-o", str(tmp_path / "out")])
     assert (result.exit_code, "warning" in result.output) == (0, False)
     ids = tf.AutoTokenizer.from_pretrained(tmp_path / "out").apply_chat_template(chats)["input_ids"]
-    assert ids == [row["input_ids.npy"].tolist() for row in read_tars(folder)]
+    assert ids == [row["input_ids.npy"].tolist() for row in read_stored(folder)]
 
 
 @pytest.mark.parametrize(

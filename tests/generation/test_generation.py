@@ -14,7 +14,7 @@ from mmprep import Collator, PackedDataset
 from mmprep.errors import SettingsError
 from mmprep.generation.captions import clean_caption
 from tests.support.media import all_frames, write_image, write_video
-from tests.support.pipeline import DATA, chat, encoded, needs_data, pack, read_tars, rejects
+from tests.support.pipeline import DATA, chat, encoded, needs_data, pack, read_stored, rejects
 
 T5, SMOL = "google-t5/t5-small", "HuggingFaceTB/SmolLM2-135M-Instruct"
 SPREAD = [0, 7, 14, 22, 29, 37, 44, 52, 59, 67, 74, 82, 89, 97, 104, 112, 119]
@@ -35,7 +35,7 @@ def batches(dataset, **options):
 
 
 def indices(folder):
-    (row,) = read_tars(folder / "shards")
+    (row,) = read_stored(folder / "shards")
     return row["meta.json"]["media"][1]["frame_indices"]
 
 
@@ -171,7 +171,7 @@ def test_a_record_has_its_own_budgets_rate_and_clip(tmp_path):
         "wrong": {"file": video, "max_frames": 4},
     }
     dataset = shards(tmp_path, [{"id": name, "cap": "x", **own} for name, own in records.items()])
-    metas = [row["meta.json"] for row in read_tars(tmp_path / "shards")]
+    metas = [row["meta.json"] for row in read_stored(tmp_path / "shards")]
     items = {meta["documents"][0]["id"]: meta["media"][1] for meta in metas}
     assert {name: (own["frame_indices"], own["timestamps"][-1]) for name, own in items.items()} == {
         "own": ([0, 2, 4, 6, 8], 0.5),

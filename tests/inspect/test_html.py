@@ -21,7 +21,16 @@ from tests.support import drawn
 from tests.support.checkpoints import SIGLIP, byte_tokenizer
 from tests.support.inspecting import HOSTILE, inspect
 from tests.support.media import all_frames, write_image, write_video
-from tests.support.pipeline import ROOT, chat, encode, encoded, ingest, pack, read_tars, write_jsonl
+from tests.support.pipeline import (
+    ROOT,
+    chat,
+    encode,
+    encoded,
+    ingest,
+    pack,
+    read_stored,
+    write_jsonl,
+)
 
 BOX = [81, 23, 139, 70]
 
@@ -117,7 +126,7 @@ def test_a_box_lies_on_its_object_in_the_rebuilt_picture(
 
 
 def test_frames_are_the_stored_ones(mixed, page):
-    (row,) = (own for own in read_tars(mixed) if own["meta.json"]["documents"][0]["id"] == "14")
+    (row,) = (own for own in read_stored(mixed) if own["meta.json"]["documents"][0]["id"] == "14")
     stored, (item,) = row["media-00000-pixels.npy"].astype(int), row["meta.json"]["media"]
     figures = page(mixed, "--id", "14").findall(".//figure")
     assert len(figures) == min(len(stored), 8) > 2
@@ -153,7 +162,7 @@ def test_generation_data_shows_each_caption_and_its_frames(tokenizer, page, tmp_
 
 def test_each_rank_is_drawn_with_what_the_collator_gives_it(mixed_shards, page):
     tree, dataset = page(mixed_shards, "--pack", 0), PackedDataset(mixed_shards)
-    ids = read_tars(mixed_shards)[0]["input_ids.npy"].tolist()
+    ids = read_stored(mixed_shards)[0]["input_ids.npy"].tolist()
     (first,) = (own for own in dataset if Collator(dataset)(own)["input_ids"][0].tolist() == ids)
     splits = tree.find(".//*[@id='splits']")
     lanes = zip(splits.iter("svg"), splits.findall(".//*[@class='remark']"), strict=True)

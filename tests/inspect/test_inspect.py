@@ -18,7 +18,7 @@ from mmprep.pack.settings import PackSettings
 from mmprep.pack.stage import PackStage
 from tests.support import drawn
 from tests.support.inspecting import HOSTILE, inspect, number, section
-from tests.support.pipeline import ROOT, chat, ingest, pack, read_tars, write_jsonl
+from tests.support.pipeline import ROOT, chat, ingest, pack, read_stored, write_jsonl
 
 STORED = ROOT / "tests" / "fixtures" / "format-1"
 
@@ -39,7 +39,7 @@ def pages(tmp_path_factory):
 @pytest.mark.parametrize("stage", ["mixed", "mixed_shards"])
 def test_tokens_and_lengths_are_those_in_the_tars(stage, request, standin):
     folder, config = request.getfixturevalue(stage), standin("qwen2_5_vl").model.config
-    rows, text = read_tars(folder), inspect(folder)
+    rows, text = read_stored(folder), inspect(folder)
     ids, labels = (np.hstack([row[f"{n}.npy"] for row in rows]) for n in ("input_ids", "labels"))
     lengths = np.hstack([row.get("seqlens.npy", len(row["labels.npy"])) for row in rows])
     media = np.isin(ids, [config.image_token_id, config.video_token_id]).sum()
@@ -73,7 +73,7 @@ def test_each_row_length_gives_what_pack_then_does(pages, tmp_path, align):
         + section(inspect(pages, "--align", align), "Row lengths")[1:3]
     )
     assert rows[0][0] == "96*"
-    stored = read_tars(pages)
+    stored = read_stored(pages)
     tokens = sum(len(row["labels.npy"]) for row in stored)
     targets = sum((row["labels.npy"] != -100).sum() for row in stored)
     for at, (length, packs, fill, *lost) in enumerate(rows):
@@ -140,7 +140,7 @@ def test_records_that_were_left_out_are_counted_by_cause(tmp_path):
 
 
 def test_a_pack_marks_its_targets_and_collapses_placeholders(shards, standin):
-    tokenizer, row = standin("qwen2_5_vl").tokenizer, read_tars(shards)[-1]
+    tokenizer, row = standin("qwen2_5_vl").tokenizer, read_stored(shards)[-1]
     text = inspect(shards, "--pack", int(row["__key__"])).partition("\n")[2]
     labels = row["labels.npy"]
     assert "".join(re.findall("⟦(.*?)⟧", text)) == tokenizer.decode(labels[labels != -100])
@@ -171,7 +171,7 @@ def test_added_tokens_and_sentinels_are_named_and_ids_stand_in_for_a_lost_tokeni
 
 
 def test_every_pack_and_id_is_found_and_others_are_refused(mixed, mixed_shards):
-    held = read_tars(mixed_shards / "validation")[-1]
+    held = read_stored(mixed_shards / "validation")[-1]
     last, wanted = int(held["__key__"]), held["meta.json"]["documents"][0]["id"]
     assert f"pack {last} in validation/" in inspect(mixed_shards, "--id", wanted)
     for arguments, message in [

@@ -65,7 +65,7 @@ def test_the_slurm_example_runs_separate_processes(name, stages, tmp_path):
     whole = contents(stages[name][1])
     assert contents(out) == whole
     made_by_tasks = (tmp_path / "my out.before").read_text().split()
-    assert {n for n in whole if n.endswith((".tar", ".parquet")) and "/" not in n} <= set(
+    assert {n for n in whole if n.endswith((".tar", ".bin", ".parquet")) and "/" not in n} <= set(
         made_by_tasks
     )
     assert "manifest.json" not in made_by_tasks

@@ -15,7 +15,7 @@ from mmprep.jobs.run import run_stage
 from mmprep.verify.command import verify
 from tests.support.faulty import Faulty
 from tests.support.media import write_image
-from tests.support.pipeline import chat, encode, ingest, read_tars, rejects, write_jsonl
+from tests.support.pipeline import chat, encode, ingest, read_stored, rejects, write_jsonl
 from tests.support.trapped import Trapped
 
 pytestmark = pytest.mark.slow
@@ -60,7 +60,7 @@ def test_encode_keeps_the_neighbours_of_images_whose_decoder_hangs_or_crashes(st
     model = standin("qwen2_5_vl").path
     stage = Trapped(str(tmp_path / "samples"), EncodeSettings(model=model))
     run_stage(stage, str(tmp_path / "out"), RunOptions(time_limit=4))
-    kept = [row["meta.json"]["documents"][0]["id"] for row in read_tars(tmp_path / "out")]
+    kept = [row["meta.json"]["documents"][0]["id"] for row in read_stored(tmp_path / "out")]
     assert kept == names[::2]
     for name, reason, reject in zip(
         names[1::2], ["timeout", "crash"], rejects(tmp_path / "out"), strict=True

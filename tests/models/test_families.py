@@ -25,7 +25,7 @@ from tests.support.pipeline import (
     command,
     encoded,
     pack,
-    read_tars,
+    read_stored,
     write_jsonl,
 )
 from tests.support.plugins import install, retyped
@@ -77,7 +77,7 @@ def expected_numbers(ids, image_id, heights):
 
 
 def stored_documents(shards):
-    (row,) = read_tars(shards)
+    (row,) = read_stored(shards)
     names = [document["id"] for document in row["meta.json"]["documents"]]
     return names, row["seqlens.npy"].tolist(), row["padded_seqlens.npy"].tolist()
 
@@ -156,7 +156,7 @@ def test_parts_that_only_plan_get_boxes_and_the_compact_store(standin, tmp_path,
         pack(folder, tmp_path / store / "shards", seq_len=1024)
         dataset = PackedDataset(tmp_path / store / "shards")
         batches.append(Collator(dataset)(dataset[0]))
-    assert [row["meta.json"]["media"][0]["encoding"] for row in read_tars(folder)] == [
+    assert [row["meta.json"]["media"][0]["encoding"] for row in read_stored(folder)] == [
         "original"
     ] * 2
     assert batches[0]["pixel_values"].shape == (9, 3, 64, 64)

@@ -19,7 +19,7 @@ from tests.support import tiny
 from tests.support.encoding import load, media_inputs, refusal, run, sample
 from tests.support.inspecting import inspect
 from tests.support.media import write_image, write_sound, write_video
-from tests.support.pipeline import chat, command, encoded, pack, read_tars
+from tests.support.pipeline import chat, command, encoded, pack, read_stored
 from tests.support.processes import python
 from tests.support.sweep import verified
 
@@ -118,7 +118,9 @@ def test_typed_control_tokens_stay_text(swept, tmp_path):
 def test_a_cut_document_is_one_that_was_short(name, swept, tmp_path):
     sweep, whole = swept(name), swept(name).datasets[0].manifest.model
     key = next(key for key, items in sweep.items.items() if len(items) == 3)
-    (record,) = (r for r in read_tars(sweep.folder) if r["meta.json"]["documents"][0]["id"] == key)
+    (record,) = (
+        r for r in read_stored(sweep.folder) if r["meta.json"]["documents"][0]["id"] == key
+    )
     (tmp_path / "others").write_text("".join(f"{other}\n" for other in sweep.items if other != key))
     options = {"overlong": "exchanges", "layout": "rows", "exclude_ids": [str(tmp_path / "others")]}
     pack(sweep.folder, tmp_path / "shards", seq_len=len(record["labels.npy"]) - 1, **options)
@@ -195,7 +197,7 @@ def test_workers_encode_the_same_and_a_trainer_needs_no_transformers(swept, tmp_
         1,
     )
     assert result.returncode == 0, result.stderr
-    name = "part-000000.tar"
+    name = "part-000000.bin"
     assert (tmp_path / "out" / name).read_bytes() == (sweep.folder / name).read_bytes()
     program = (
         "import sys; sys.modules['transformers'] = None; import mmprep\n"
@@ -217,7 +219,7 @@ def test_its_samples_are_neither_collapsed_nor_cut(swept, tmp_path):
     sweep = swept("paligemma")
     with pytest.raises(SettingsError, match="remove collapse"):
         Collator(sweep.datasets[0], collapse=True)
-    longest = max(len(record["labels.npy"]) for record in read_tars(sweep.folder))
+    longest = max(len(record["labels.npy"]) for record in read_stored(sweep.folder))
     options = {"overlong": "proportional", "max_rejects": 1}
     pack(sweep.folder, tmp_path / "shards", seq_len=longest - 1, **options)
     assert "cannot help" in next((tmp_path / "shards").glob("**/rejects*.jsonl")).read_text()

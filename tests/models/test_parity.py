@@ -12,7 +12,7 @@ from mmprep.sample import MEDIA_TYPES, Audio, Image
 from tests.support.checkpoints import BUILDERS
 from tests.support.encoding import load, media_inputs, run, sample, shown
 from tests.support.media import picture, write_image, write_sound, write_video
-from tests.support.pipeline import chat, encoded, pack, read_tars, rejects
+from tests.support.pipeline import chat, encoded, pack, read_stored, rejects
 from tests.support.reference import assert_parity, batches, process
 
 FAMILIES = list(BUILDERS)
@@ -183,7 +183,7 @@ def test_frame_budgets_match_the_processor(standin, tmp_path):
     pack(samples, tmp_path / "shards", seq_len=256)
     size = {"shortest_edge": 9000, "longest_edge": 9000}
     assert_parity(qwen, tmp_path / "shards", records, {"fps": 5, "max_frames": 15}, size=size)
-    assert read_tars(samples)[0]["media-00000-pixels.npy"].shape == (14, 56, 112, 3)
+    assert read_stored(samples)[0]["media-00000-pixels.npy"].shape == (14, 56, 112, 3)
 
 
 def test_sounds_around_a_window_boundary_match_the_processor(standin, tmp_path):

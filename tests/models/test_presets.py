@@ -102,7 +102,7 @@ def test_nemo_follows_the_clock_for_qwen2_5_vl_alone(model, files, tmp_path):
     def times(model):
         (encoded,) = encode_sample(item, model, set())
         _, start, length = encoded.meta.media[0].spans[0]
-        positions = array(encoded.tokens[2])[0, start : start + length]
+        positions = encoded.tokens["mrope_position_ids"][0, start : start + length]
         return np.unique(positions - positions[0]).tolist()
 
     item, folder = ask(Video(files["video"])), tokenizer_in(tmp_path)

@@ -24,7 +24,7 @@ from tests.support.pipeline import (
     encoded,
     ingest,
     pack,
-    read_tars,
+    read_stored,
     write_jsonl,
 )
 from tests.support.recipes import run_here
@@ -34,7 +34,7 @@ INSTRUCTION = "\nAnswer with the letter of the right option from the choices, an
 
 
 def ids(folder):
-    return sorted(d["id"] for row in read_tars(folder) for d in row["meta.json"]["documents"])
+    return sorted(d["id"] for row in read_stored(folder) for d in row["meta.json"]["documents"])
 
 
 def listed(folder, *columns):

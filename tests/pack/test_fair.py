@@ -8,7 +8,7 @@ from mmprep.pack.binpack import fair
 from mmprep.pack.binpack.arrange import arrange
 from mmprep.pack.binpack.deal import Traits
 from mmprep.pack.binpack.fair import arrange_fairly
-from tests.support.pipeline import chat, encoded, pack, read_tars
+from tests.support.pipeline import chat, encoded, pack, read_stored
 
 T = 8192
 
@@ -67,7 +67,7 @@ def test_pack_mixes_its_inputs_unless_told_not_to(standin, tmp_path):
 
     def pure(**settings):
         pack(folders, tmp_path / "shards", seq_len=1024, overwrite=True, **settings)
-        packs = (record["meta.json"]["documents"] for record in read_tars(tmp_path / "shards"))
+        packs = (record["meta.json"]["documents"] for record in read_stored(tmp_path / "shards"))
         shares = [np.mean(["/long/" in d["source"] for d in documents]) for documents in packs]
         return np.mean([not 0.3 < share < 0.7 for share in shares])
 

@@ -8,7 +8,7 @@ import pytest
 from mmprep import PackedDataset
 from mmprep.errors import SettingsError
 from tests.support.drawn import documents, page, random_pages, write_encoded
-from tests.support.pipeline import contents, pack, read_tars, rejects
+from tests.support.pipeline import contents, pack, read_stored, rejects
 
 
 @pytest.fixture(scope="module")
@@ -22,13 +22,13 @@ def words(tmp_path_factory):
 
 
 def ids(folder):
-    return [(document["source"], document["id"]) for document in documents(read_tars(folder))]
+    return [(document["source"], document["id"]) for document in documents(read_stored(folder))]
 
 
 def test_no_pack_passes_a_budget_and_what_cannot_fit_names_it(pages, tmp_path):
     budgets = {"documents_per_pack": 5, "media_per_pack": 2, "patches_per_pack": 70}
     manifest = pack(pages, tmp_path, seq_len=200, max_rejects=1, **budgets)
-    for row in read_tars(tmp_path):
+    for row in read_stored(tmp_path):
         media = row["meta.json"]["media"]
         assert len(row["seqlens.npy"]) <= 5
         assert len(media) <= 2
@@ -41,7 +41,7 @@ def test_no_pack_passes_a_budget_and_what_cannot_fit_names_it(pages, tmp_path):
 
 def test_a_token_budget_is_shared_by_weight_and_the_manifest_says_how(pages, words, tmp_path):
     manifest = pack([f"{pages}:3", f"{words}:1"], tmp_path, seq_len=200, token_budget=4000)
-    found = list(documents(read_tars(tmp_path)))
+    found = list(documents(read_stored(tmp_path)))
     for source, folder, share in zip(manifest.sources, (pages, words), (3000, 1000), strict=True):
         own = [d for d in found if d["source"] == f"{folder.name}.jsonl"]
         assert source.samples == len(own)
@@ -70,7 +70,7 @@ def test_validation_shares_no_sample_repeat_or_media_with_training(tmp_path):
     b = write_encoded(tmp_path / "b", [page((f"x{i}", 1), 5) for i in range(20)])
     manifest = pack([f"{a}:3", b, a], tmp_path / "out", seq_len=64, validation=0.2)
     train, held = (
-        list(documents(read_tars(tmp_path / "out" / inner))) for inner in ("", "validation")
+        list(documents(read_stored(tmp_path / "out" / inner))) for inner in ("", "validation")
     )
     for keys in (
         lambda side: {(d["source"], d["record"]) for d in side},
@@ -110,7 +110,7 @@ def test_a_pair_is_packed_repeated_held_out_and_rejected_as_one_sample(layout, t
     assert (counts.read, counts.kept, counts.rejected) == (23, 22, 1)
     assert rejects(tmp_path / "out")[0]["message"].startswith("the pair's 46 tokens exceed")
     assert counts.emitted == 2 * (22 - counts.validation)
-    rows = read_tars(tmp_path / "out") + read_tars(tmp_path / "out" / "validation")
+    rows = read_stored(tmp_path / "out") + read_stored(tmp_path / "out" / "validation")
     for row in rows:
         paired = [(d["group"], d["role"]) for d in row["meta.json"]["documents"] if d["group"]]
         assert paired == [(g, role) for g, _ in paired[::2] for role in ("chosen", "rejected")]

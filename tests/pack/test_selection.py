@@ -7,7 +7,7 @@ from mmprep.errors import SettingsError
 from mmprep.pack.mixture import Input
 from mmprep.verify.command import Verification
 from tests.support.drawn import documents, page, write_encoded
-from tests.support.pipeline import chat, encode, pack, read_tars
+from tests.support.pipeline import chat, encode, pack, read_stored
 
 
 @pytest.fixture(scope="module")
@@ -22,7 +22,7 @@ def root(tmp_path_factory):
 
 
 def side(folder, name=None):
-    found = documents(read_tars(folder))
+    found = documents(read_stored(folder))
     return sorted((d["source"][:-6], d["id"]) for d in found if name in (None, d["source"][:-6]))
 
 
@@ -125,7 +125,7 @@ def test_each_input_can_have_a_share_and_a_field_and_gets_packs_of_its_own(root,
     assert [len(side(held, name)) for name in ("a", "b", "test")] == [33, 20, 0]
     assert not {("a", i) for i in "123"} & set(side(held)), "test trains on their images"
     assert len({int(i) % 8 for _, i in side(held, "b")}) == 4
-    assert all(len({d["source"] for d in documents([row])}) == 1 for row in read_tars(held))
+    assert all(len({d["source"] for d in documents([row])}) == 1 for row in read_stored(held))
 
 
 def test_what_cannot_be_meant_is_refused(root, tmp_path):

@@ -12,18 +12,19 @@ import numpy as np
 import pytest
 
 from mmprep.errors import RunError, SettingsError
-from tests.support.pipeline import chat, contents, encoded, pack, read_tars, rejects
+from tests.support.pipeline import chat, contents, encoded, pack, read_stored, rejects
+from tests.support.tampering import flip
 
 
 def documents(folder):
-    return [d["id"] for row in read_tars(folder) for d in row["meta.json"]["documents"]]
+    return [d["id"] for row in read_stored(folder) for d in row["meta.json"]["documents"]]
 
 
 def test_rows_follow_the_format(corpus, shards):
-    alone = {sample["meta.json"]["documents"][0]["id"]: sample for sample in read_tars(corpus)}
+    alone = {sample["meta.json"]["documents"][0]["id"]: sample for sample in read_stored(corpus)}
     model = json.loads((shards / "manifest.json").read_text())["model"]
     assert sorted(documents(shards)) == sorted(alone)
-    for row in read_tars(shards):
+    for row in read_stored(shards):
         lengths, padded, meta = row["seqlens.npy"], row["padded_seqlens.npy"], row["meta.json"]
         assert {row[f"{name}.npy"].dtype.str for name in meta["members"]} == {"<i4"}
         assert (padded.sum(), (padded % 4).any()) == (160, False)
@@ -60,7 +61,7 @@ def test_rows_follow_the_format(corpus, shards):
 
 
 def test_the_manifest_and_the_indexes_describe_the_files(shards):
-    manifest, rows = json.loads((shards / "manifest.json").read_text()), read_tars(shards)
+    manifest, rows = json.loads((shards / "manifest.json").read_text()), read_stored(shards)
     tokens = sum(int(row["seqlens.npy"].sum()) for row in rows)
     assert manifest["counts"] == {
         "read": 60, "kept": 60, "rejected": 0, "unselected": 0, "emitted": 60, "validation": 0
@@ -102,7 +103,7 @@ def test_plain_webdataset_reads_the_shards_without_mmprep(shards):
 
 def test_a_sample_longer_than_the_row_is_a_counted_reject(corpus, tmp_path):
     lengths = {
-        s["meta.json"]["documents"][0]["id"]: len(s["labels.npy"]) for s in read_tars(corpus)
+        s["meta.json"]["documents"][0]["id"]: len(s["labels.npy"]) for s in read_stored(corpus)
     }
     limit = sorted(lengths.values())[-4]
     long = {name for name, length in lengths.items() if length > limit}
@@ -134,7 +135,7 @@ def test_the_seed_alone_decides_the_order_and_lengths_do_not(corpus, tmp_path):
         pack(f"{corpus}:10", tmp_path / name, seq_len=160, seed=seed)
     assert contents(tmp_path / "a") == contents(tmp_path / "b")
     assert documents(tmp_path / "a") != documents(tmp_path / "c")
-    longest = [row["seqlens.npy"].max() for row in read_tars(tmp_path / "a")]
+    longest = [row["seqlens.npy"].max() for row in read_stored(tmp_path / "a")]
     assert abs(np.corrcoef(longest, np.arange(len(longest)))[0, 1]) < 0.3
 
 
@@ -159,10 +160,6 @@ def test_bad_settings_and_damaged_inputs_are_named(corpus, tmp_path):
     with pytest.raises(SettingsError, match="give the output of `mmprep encode`"):
         pack(corpus.parent / "samples", tmp_path / "out", seq_len=100)
     copy = shutil.copytree(corpus, tmp_path / "copy")
-    with tarfile.open(copy / "part-000000.tar") as tar:
-        labels = next(member for member in tar if "labels" in member.name)
-    with open(copy / "part-000000.tar", "r+b") as file:
-        file.seek(labels.offset_data + 130)
-        file.write(b"x")
-    with pytest.raises(RunError, match=r"part-000000\.tar is damaged"):
+    flip(copy / "part-000000.bin", -4)
+    with pytest.raises(RunError, match=r"part-000000\.bin is damaged"):
         pack(copy, tmp_path / "out", seq_len=256)

@@ -12,7 +12,7 @@ from mmprep.models import load
 from mmprep.pack.truncate import allowances
 from tests.support.drawn import BOS, CLOSE, EOS, IMAGE, OPEN, documents, page, write_encoded
 from tests.support.media import write_image
-from tests.support.pipeline import chat, encoded, pack, read_tars, rejects
+from tests.support.pipeline import chat, encoded, pack, read_stored, rejects
 
 TOKENS = ("input_ids", "labels", "mrope_position_ids")
 
@@ -62,7 +62,7 @@ def pair(*turns, chosen, rejected):
 
 def packed(source, **settings):
     folder = source.parent / "-".join(map(str, settings.values()))
-    return pack(source, folder, **settings), list(documents(read_tars(folder)))
+    return pack(source, folder, **settings), list(documents(read_stored(folder)))
 
 
 def assert_same(found, expected):

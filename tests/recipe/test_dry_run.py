@@ -71,7 +71,7 @@ def test_it_allows_for_a_narrow_filter(recipe, tmp_path):
     path = recipe({"weight: 2": "where: n >= 595"})
     steps = api.dry_run(path).steps
     run_here(path)
-    tars = (tmp_path / "out" / "datasets" / "text" / "encoded").glob("*.tar")
+    tars = (tmp_path / "out" / "datasets" / "text" / "encoded").glob("*.bin")
     assert steps[3].size == pytest.approx(sum(tar.stat().st_size for tar in tars), rel=0.15)
 
 

@@ -7,7 +7,7 @@ from mmprep import api
 from mmprep.errors import RunError, SettingsError
 from mmprep.models import load
 from tests.support.hub import NAME, serving
-from tests.support.pipeline import chat, contents, read_tars, write_jsonl
+from tests.support.pipeline import chat, contents, read_stored, write_jsonl
 from tests.support.recipes import run_here
 from tests.support.samples import printed
 
@@ -18,7 +18,7 @@ def test_a_recipe_runs_only_what_is_not_current(recipe, tmp_path):
     manifest, stages = run_here(recipe())
     assert stages == ["ingest photos", "ingest text", "encode photos", "encode text", "pack"]
     assert [source.samples for source in manifest.sources] == [1, 2]
-    (row,) = read_tars(tmp_path / "out" / "shards")
+    (row,) = read_stored(tmp_path / "out" / "shards")
     assert row["media-00000-pixels.npy"].shape == (1, 112, 112, 3)
 
     assert run_here(recipe()) == run_here(recipe(), overwrite=True) == (manifest, [])
@@ -104,7 +104,7 @@ def test_a_budget_for_other_media_leaves_a_dataset_as_if_encoded_again(recipe, t
 def test_a_top_level_key_that_one_dataset_rules_out_applies_to_the_others(recipe, tmp_path):
     write_jsonl(tmp_path / "data" / "text.jsonl", [{"text": "A page."}])
     run_here(recipe({"weight: 2": "template: none"}, "system: Be brief."))
-    (row,) = read_tars(tmp_path / "out" / "shards")
+    (row,) = read_stored(tmp_path / "out" / "shards")
     text = bytes(i for i in row["input_ids.npy"].tolist() if 0 <= i < 256)
     assert (text.count(b"Be brief."), text.count(b"A page.")) == (1, 1)
 
@@ -141,7 +141,7 @@ def test_each_dataset_has_its_own_template_tools_and_tokens(recipe, tmp_path, mo
     add_token: <spot>"""
     more = "    template: data/t.jinja\n    template_arg: mood=glad\n    tools: [name: axe]\n"
     manifest, _ = run_here(recipe({"weight: 2": own}, MORE + more))
-    (row,) = read_tars(tmp_path / "out" / "shards")
+    (row,) = read_stored(tmp_path / "out" / "shards")
     ids = row["input_ids.npy"].tolist()
     text = bytes(i for i in ids if 0 <= i < 256)
     assert sorted(re.findall(rb"\[.*?]", text)) == [b"[calm saw]", b"[glad axe]"]
@@ -200,7 +200,7 @@ exclude_ids: [data/all.txt, more=data/more.txt]
     assert [source.samples for source in manifest.sources][1::2] == [17, 0]
     held = [
         (document["source"].split("/")[-1], document["extra"]["topic"])
-        for row in read_tars(tmp_path / "out" / "shards" / "validation")
+        for row in read_stored(tmp_path / "out" / "shards" / "validation")
         for document in row["meta.json"]["documents"]
     ]
     assert sorted(name for name, _ in set(held)) == ["more.jsonl"] * 2 + ["test.jsonl"] * 4

@@ -12,7 +12,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 from mmprep import Collator, PackedDataset, storage
 from mmprep.errors import RunError, SettingsError
 from mmprep.stream.order import EpochOrder
-from tests.support.pipeline import pack, read_tars
+from tests.support.pipeline import pack, read_stored
 
 
 def names(packs):
@@ -20,7 +20,7 @@ def names(packs):
 
 
 def test_an_epoch_is_every_pack_once_and_the_next_has_another_order(shards):
-    stored = [row["meta.json"]["documents"][0]["id"] for row in read_tars(shards)]
+    stored = [row["meta.json"]["documents"][0]["id"] for row in read_stored(shards)]
     dataset = PackedDataset(shards)
     first = names(dataset)
     dataset.set_epoch(1)

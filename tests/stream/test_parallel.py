@@ -15,7 +15,7 @@ from tests.support.attention import LAYERS
 from tests.support.checkpoints import BUILDERS
 from tests.support.flash import FLASH
 from tests.support.media import write_image, write_sound, write_video
-from tests.support.pipeline import chat, encoded, pack, read_tars
+from tests.support.pipeline import chat, encoded, pack, read_stored
 from tests.support.processes import python
 
 pytestmark = pytest.mark.slow
@@ -83,7 +83,7 @@ def family_shards(standin, folder):
     if standin.name == "flamingo":  # Its processor takes one sound for a conversation.
         records = [chat([item, "What?"], "This.") for item in items]
     media = encoded(folder, records, standin.path, **budgets)
-    length = sum(len(row["labels.npy"]) + -len(row["labels.npy"]) % 4 for row in read_tars(media))
+    length = sum(len(row["labels.npy"]) + -len(row["labels.npy"]) % 4 for row in read_stored(media))
     text = encoded(folder / "text", [chat("Hi", "word " * 9)], standin.path, **budgets)
     assert pack([media, text], folder / "shards", seq_len=length, align=4).packs == 2
     return str(folder / "shards")

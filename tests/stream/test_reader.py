@@ -12,7 +12,7 @@ from torch.utils.data import default_convert
 from mmprep import Collator, PackedDataset, PackReader
 from mmprep.errors import RunError, SettingsError
 from tests.support.media import write_image
-from tests.support.pipeline import chat, encoded, pack, read_tars
+from tests.support.pipeline import chat, encoded, pack, read_stored
 from tests.support.processes import EXAMPLES
 
 
@@ -35,7 +35,7 @@ def assert_batches_of(folder, samples, manifest=None):
 def test_raw_and_decoded_samples_need_only_the_manifest(mixed_shards, tmp_path):
     manifest, decoded = (
         shutil.copy(mixed_shards / "manifest.json", tmp_path),
-        read_tars(mixed_shards),
+        read_stored(mixed_shards),
     )
     samples = [*raw(mixed_shards), *decoded, *map(default_convert, decoded)]
     assert_batches_of(mixed_shards, samples, manifest)
@@ -57,14 +57,14 @@ def test_compact_media_is_decoded(standin, tmp_path):
     records = [chat([("image", image), "What?"], "This.", score=1e-7, note="é\n")]
     samples = encoded(tmp_path, records, standin("qwen2_5_vl").path, store="compact")
     pack(samples, tmp_path / "shards", seq_len=128)
-    streamed = read_tars(tmp_path / "shards")
+    streamed = read_stored(tmp_path / "shards")
     assert streamed[0]["meta.json"]["media"][0]["encoding"] == "original"
     assert_batches_of(tmp_path / "shards", streamed)
 
 
 def test_a_sample_that_is_not_whole_or_of_other_shards_is_refused(mixed_shards, shards):
     collate = Collator(mixed_shards)
-    sample = next(sample for sample in read_tars(mixed_shards) if sample["meta.json"]["media"])
+    sample = next(sample for sample in read_stored(mixed_shards) if sample["meta.json"]["media"])
     media = next(name for name in sample if name.startswith("media-"))
     with pytest.raises(SettingsError, match=f"lacks {media}, which its meta.json lists.*link"):
         collate({name: value for name, value in sample.items() if name != media})

@@ -1,4 +1,7 @@
-"""Encoded folders written directly, for lengths and shapes that would be slow to encode."""
+"""Encoded folders written directly, for lengths and shapes that would be slow to encode.
+
+They have the first release's form: each document is in a tar, with its media.
+"""
 
 import zlib
 

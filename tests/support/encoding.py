@@ -54,7 +54,7 @@ def array(fresh):
 
 
 def ids_and_targets(encoded):
-    ids, labels = map(array, encoded.tokens[:2])
+    ids, labels = encoded.tokens["input_ids"], encoded.tokens["labels"]
     return ids.tolist(), labels[labels != -100].tolist()
 
 
@@ -80,7 +80,7 @@ def shown(item, model, seed=0):
 
     documents = []
     for encoded in encode_sample(item, model, set(), seed):
-        pairs = zip(*(array(fresh).tolist() for fresh in encoded.tokens[:2]), strict=True)
+        pairs = zip(*(encoded.tokens[n].tolist() for n in ("input_ids", "labels")), strict=True)
         runs = [(key, [i for i, _ in run]) for key, run in groupby(pairs, lambda p: p[1] != -100)]
         pieces = [("«{}»" if key else "{}").format("".join(text(ids))) for key, ids in runs]
         documents.append("".join(pieces))

@@ -17,6 +17,7 @@ from mmprep.jobs.run import run_stage
 from mmprep.pack.mixture import Input
 from mmprep.pack.settings import PackSettings
 from mmprep.pack.stage import PackStage
+from tests.support.dense import read_part
 
 ROOT = Path(__file__).parents[2]
 DATA = ROOT.parent / "shared" / "data"
@@ -92,7 +93,7 @@ def encoded(folder, records, model, **values):
     return folder / "encoded"
 
 
-def read_tars(folder):
+def read_stored(folder):
     """The records of parts or shards, each with what it needs of the folder's media store."""
 
     def read(pattern):
@@ -104,6 +105,8 @@ def read_tars(folder):
         )
 
     records, store = read("*.tar"), {entry["__key__"]: entry for entry in read("media/*.tar")}
+    for part in sorted(Path(folder).glob("part-*.bin")):
+        records += [{"__key__": key, **record} for key, record in read_part(part).items()]
     for record in records:
         for item in (item for item in record["meta.json"]["media"] if "stored" in item and store):
             for name, member in item["members"].items():

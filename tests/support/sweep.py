@@ -20,7 +20,7 @@ from mmprep.models.tried import TriedType
 from mmprep.verify.command import verify
 from tests.support.media import write_image, write_sound, write_video
 from tests.support.oracle import Oracle
-from tests.support.pipeline import chat, encoded, pack, read_tars, rejects
+from tests.support.pipeline import chat, encoded, pack, read_stored, rejects
 
 UNNEEDED = {"pixel_attention_mask": ("idefics3", "smolvlm")}
 """By output of a processor, the families that may leave it out although the model takes it."""
@@ -90,7 +90,7 @@ class Sweep:
         )
         self.messages = {record["id"]: record["messages"] for record in records}
         self.folder = encoded(work, records, str(path), max_rejects=1, **settings)
-        stored = {r["meta.json"]["documents"][0]["id"]: r for r in read_tars(self.folder)}
+        stored = {r["meta.json"]["documents"][0]["id"]: r for r in read_stored(self.folder)}
         self.items = {
             key: msgspec.convert(record["meta.json"]["media"], list[MediaItem])
             for key, record in stored.items()

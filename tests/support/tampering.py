@@ -11,7 +11,8 @@ import numpy as np
 
 from mmprep.errors import RunError
 from mmprep.verify.command import verify
-from tests.support.pipeline import read_tars
+from tests.support.dense import write_part
+from tests.support.pipeline import read_stored
 
 
 def faults(folder, **options):
@@ -64,9 +65,6 @@ def _sealed(record):
         data = files[member["file"]] = buffer.getvalue()
         member.update(size=len(data), crc32=zlib.crc32(data))
         member["shape"] = record.get("shapes", {}).get(member["file"], array.shape)
-    for item in (item for item in meta["media"] if "stored" in item):
-        for member in item["members"].values():
-            del files[member["file"]]
     fields = {name: value for name, value in meta.items() if name != "crc32"}
     rest = json.dumps(fields, separators=(",", ":")).encode()[1:]
     return {"meta.json": b'{"crc32":"%08x",' % zlib.crc32(rest) + rest, **files}
@@ -74,11 +72,15 @@ def _sealed(record):
 
 @contextmanager
 def rewritten(folder, name):
-    """Gives the tar's records by key, with their media. What the store has stays as it is there."""
+    """Gives its records by key, with their media. What the store has stays as it is there."""
+    if name.endswith(".bin"):
+        part = name[len("part-") : -len(".bin")]
+        records = {r["__key__"]: r for r in read_stored(folder) if r["__key__"].startswith(part)}
+        yield records
+        write_part(folder / name, records)
+        relist(folder, name)
+        return
     records, offsets = read_records(folder / name), []
-    if name.startswith("part-"):
-        whole = {record["__key__"]: record for record in read_tars(folder)}
-        records = {key: whole[key] | record for key, record in records.items()}
     yield records
     with tarfile.open(folder / name, "w", format=tarfile.USTAR_FORMAT) as tar:
         for key, record in records.items():

@@ -79,7 +79,7 @@ def test_pairs_captions_and_budgets_of_a_tiled_family_in_the_compact_store(stand
     assert named(found, "1 by media alone", "data.jsonl:2: a caption")
     assert named(found, "1 not compared", "data.jsonl:3: it has no media, and a control token")
     assert named(found, "1 not compared", "data.jsonl:4: the record has its own max_tiles")
-    with rewritten(folder, "part-000000.tar") as stored:
+    with rewritten(folder, "part-000000.bin") as stored:
         (item,) = stored["000000-000000"]["meta.json"]["media"]
         item["recipe"]["outputs"]["pixels"]["shape"][0] += 1
     assert named(faults(folder), "key 000000-000000", "placeholders, but its tensors give")
@@ -91,7 +91,7 @@ def test_sound_is_compared_and_its_placeholders_are_counted(standin, tmp_path):
     assert named(faults(folder, against_processor=1), "compared 1 of 1", "0 differ")
     write_sound(sound, 1.3, rate=22050, seed=1)
     assert named(faults(folder, against_processor=1), "input_features: the values differ")
-    with rewritten(folder, "part-000000.tar") as records:
+    with rewritten(folder, "part-000000.bin") as records:
         (record,) = records.values()
         record["meta.json"]["media"][0]["window_frames"] = [30]
         record["media-00000-mel.npy"] = record["media-00000-mel.npy"][:, :33]
@@ -104,7 +104,7 @@ def test_a_composed_model_with_sentinels_is_whole_but_never_reported_as_compared
     folder = encoded(tmp_path, records, byte_tokenizer(tmp_path / "tokenizer"), **settings)
     (verdict,) = faults(folder, against_processor=1)
     assert named([verdict], "error: ", "is whole", "compared 0 of 1", "a composed model has no")
-    with rewritten(folder, "part-000000.tar") as records:
+    with rewritten(folder, "part-000000.bin") as records:
         (record,) = records.values()
         record["media-00000-pixels.npy"] = record["media-00000-pixels.npy"].repeat(2, axis=0)
     assert named(faults(folder), "has 10 placeholders, but its tensors give 20 features")

@@ -27,7 +27,7 @@ from tests.support.tampering import (
     rewritten,
 )
 
-SHARD, HELD_OUT, PART = "shard-000000.tar", "validation/shard-000000.tar", "part-000000.tar"
+SHARD, HELD_OUT, PART = "shard-000000.tar", "validation/shard-000000.tar", "part-000000.bin"
 
 
 def is_whole(folder):
@@ -198,7 +198,7 @@ def test_a_leak_a_lost_pack_a_passed_budget_and_a_stale_index_are_named(copy):
     assert named(found, f"key {key}: media 0 is in validation too")
     for message in ("its size is", "exceed --documents-per-pack 1", "but the layout is rows"):
         assert named(found, "key 000000000: ", message)
-    assert named(found, f"key {lost}: is in the index, not the tar")
+    assert named(found, f"key {lost}: is only in the index")
 
 
 @pytest.mark.parametrize("field", ["packs", "tokens", "targets", "read", "emitted", "validation"])
@@ -235,13 +235,29 @@ def test_encoded_samples_are_held_to_their_index(mixed, tmp_path):
     assert count == "manifest.json: gives kept as 19, but its parts hold 18"
 
 
+def test_a_changed_byte_of_a_part_costs_one_record_and_a_lost_header_the_rest(mixed, tmp_path):
+    copy = shutil.copytree(mixed, tmp_path / "copy")
+    rows = pq.read_table(copy / "part-000000.parquet").to_pylist()
+    for place in (5, 16, 40, rows[1]["head_size"] - 1):
+        flip(copy / PART, at := rows[1]["offset"] + place)
+        assert faults(copy)[:-1] == [
+            f"{PART}: fails the manifest's checksum",
+            f"{PART}, key {rows[1]['key']}: fails its checksum",
+        ]
+        flip(copy / PART, at)
+    flip(copy / PART, at := rows[-2]["offset"])
+    found = faults(copy)
+    assert named(found, f"{PART}: byte {at:,} begins no record")
+    assert sum("is only in the index" in line for line in found) == 2
+
+
 def test_half_a_pair_is_named(tmp_path):
     pair = [page(3, group="g", role=role, record=1) for role in ("chosen", "rejected")]
     (folder := write_encoded(tmp_path, [*pair, page(4)])).joinpath("rejects.jsonl").touch()
     pack(folder, tmp_path / "rows", seq_len=8, layout="rows", mix_roles=True)
     assert is_whole(folder)
     assert is_whole(tmp_path / "rows")
-    with rewritten(folder, PART) as records:
+    with rewritten(folder, "part-000000.tar") as records:
         records["1"]["meta.json"]["documents"][0]["role"] = None
     assert named(faults(folder), "key 0: ", "lacks the other half")
 

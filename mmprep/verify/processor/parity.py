@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -11,8 +11,10 @@ from torch import Tensor
 
 from mmprep import storage
 from mmprep.format.manifest import EncodeManifest, PackManifest
+from mmprep.format.media_store import MediaFinder
 from mmprep.format.meta import Document, first_difference
 from mmprep.format.model import FRACTION, MROPE_FRACTIONS, ModelInfo
+from mmprep.format.records import Record
 from mmprep.format.roles import PROMPT
 from mmprep.jobs.progress import Progress
 from mmprep.models.family import Incomparable
@@ -223,10 +225,11 @@ def _exchange_differences(
 
 def _read(folder: str, drawn: DrawnDocument) -> Pack:
     """As the loader gives it, but with the media of this document alone."""
-    pack = Pack.read(storage.join(folder, drawn.file), drawn.offset, drawn.size)
-    media = [item for item in pack.record.meta.media if item.block[0] == drawn.number]
-    record = replace(pack.record, meta=structs.replace(pack.record.meta, media=media))
-    return decoded(replace(pack, record=record))
+    record = Record.read(path := storage.join(folder, drawn.file), drawn.offset, drawn.head_size)
+    media = [item for item in record.meta.media if item.block[0] == drawn.number]
+    tensors = map(partial(MediaFinder.beside(path).tensors, record), media)
+    own = replace(record, meta=structs.replace(record.meta, media=media))
+    return decoded(Pack.of(own, record.tokens, list(tensors)))
 
 
 def _id_difference(ours: Tensor, theirs: Tensor) -> str | None:

@@ -17,7 +17,7 @@ from mmprep.storage import zips
 from mmprep.verify.command import verify
 from tests.support.hub import NAME, serving
 from tests.support.media import write_image, write_video
-from tests.support.pipeline import contents, encode, ingest, pack, read_tars, rejects, write_jsonl
+from tests.support.pipeline import contents, encode, ingest, pack, read_stored, rejects, write_jsonl
 from tests.support.samples import llava, printed
 
 DATA = bytes(range(256)) * 40
@@ -156,7 +156,7 @@ def test_shards_equal_those_of_the_unpacked_files(tmp_path, standin):
         ingest(file, out / "samples", media_root=str(tmp_path / root), strict=True)
         encode(out / "samples", out / "encoded", model=model, store="compact", strict=True)
         pack(out / "encoded", out / "shards", seq_len=2048, strict=True)
-        shards.append(read_tars(out / "shards")[0])
+        shards.append(read_stored(out / "shards")[0])
     arrays = [name for name in shards[0] if name.endswith(".npy")]
     assert all(np.array_equal(shards[0][name], shards[1][name]) for name in arrays)
     assert any("original" in name for name in arrays)
