@@ -4,7 +4,7 @@ import argparse
 import shutil
 from pathlib import Path
 
-from benchmarks import commands, encode, frames, loader, updates
+from benchmarks import commands, encode, frames, loader, released, swift, updates
 from benchmarks.bench import Bench
 
 COMPARISONS = {
@@ -13,7 +13,10 @@ COMPARISONS = {
         *(encode.images, encode.videos, frames.frames, encode.sounds, encode.text, encode.workers),
         *(
             encode.models,
+            released.compact,
             commands.pack,
+            released.short,
+            swift.swift,
             loader.loader,
             updates.update,
             updates.sharing,

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -30,6 +31,8 @@ class Bench:
         self.out = work / "out"
         self._cold = True
         """Whether the last command may have driven the libraries from the page cache."""
+        self._shown: set[str] = set()
+        measure("-m", "compileall", "-q", Path(__file__).parents[1] / "mmprep")  # As pip does.
 
     def count(self, samples: int) -> int:
         """For this many cores, where `samples` suit two."""
@@ -59,9 +62,22 @@ class Bench:
         self._cold = cost.seconds > 20 or size > 1e9
         return cost, size
 
-    def encode(self, corpus: Corpus, family: str, **settings: object) -> tuple[Cost, int]:
+    def _flags(self, family: str, settings: dict[str, object]) -> list[str]:
         settings = {"model": self.model(family), "workers": self.cores, **settings}
-        flags = [f"--{name.replace('_', '-')}={value}" for name, value in settings.items()]
+        return [f"--{name.replace('_', '-')}={value}" for name, value in settings.items()]
+
+    def show(self, family: str, **settings: object) -> None:
+        """So that the checkpoint has been seen before, as after any trial run with it."""
+        if (key := repr(flags := self._flags(family, settings))) not in self._shown:
+            self._shown.add(key)
+            with tempfile.TemporaryDirectory() as folder:
+                (records := Path(folder, "a.jsonl")).write_text('{"prompt": "A", "response": "B"}')
+                measure("-m", "mmprep", "ingest", records, "-o", f"{folder}/a")
+                measure("-m", "mmprep", "encode", f"{folder}/a", "-o", f"{folder}/b", *flags)
+
+    def encode(self, corpus: Corpus, family: str, **settings: object) -> tuple[Cost, int]:
+        self.show(family, **settings)
+        flags = self._flags(family, settings)
         line = "-m", "mmprep", "encode", corpus.samples, "-o", self.out, "--strict", *flags
         return self.timed(corpus.paths, *line)
 

@@ -25,6 +25,10 @@ def pack(bench: Bench) -> None:
 
 
 def small(bench: Bench) -> None:
+    texts = bench.work / "texts"
+    shutil.rmtree(texts, ignore_errors=True)
+    bench.corpus("text", [None] * 10).samples.rename(texts)
+    bench.show("text")
     corpus = bench.corpus("image", bench.corpora.photos(10))
     bench.encode(corpus, QWEN)
     folder = bench.work / "small"
@@ -34,6 +38,7 @@ def small(bench: Bench) -> None:
         "`ingest` of ten samples": ["ingest", corpus.records, *again],
         "`pack` of ten samples": ["pack", bench.out, "--seq-len", 2048, *again],
         "`encode` of ten samples": ["encode", corpus.samples, "--model", bench.model(QWEN), *again],
+        "`encode` of ten texts": ["encode", texts, "--model", bench.model("text"), *again],
     }.items():
         rounds = []
         for _ in range(ROUNDS):

@@ -19,8 +19,8 @@ VIDEOS = {
 
 def compare(
     bench: Bench, title: str, corpus: Corpus, family: str, bare: str = "", **budgets
-) -> None:
-    """With the usual pipeline, or with the loop of `benchmarks.bare` that is named."""
+) -> float:
+    """With the usual pipeline, or with the named loop of `benchmarks.bare`. Gives its seconds."""
     count, (ours, size) = len(corpus.paths), bench.encode(corpus, family, **budgets)
     theirs, saved = bench.bare(corpus, bare) if bare else bench.peer(corpus, family, **budgets)
     more = (
@@ -30,6 +30,7 @@ def compare(
     )
     beside = "A bare loop" if bare else PEERS[corpus.kind]
     row(title, count, beside, theirs.seconds, ours.seconds, more)
+    return theirs.seconds
 
 
 def images(bench: Bench) -> None:
@@ -57,7 +58,9 @@ def models(bench: Bench) -> None:
 def videos(bench: Bench) -> None:
     for title, (make, budgets) in VIDEOS.items():
         corpus = bench.corpus("video", make(bench.corpora, bench.count))
-        compare(bench, f"Video: {title}", corpus, QWEN, **budgets)
+        theirs = compare(bench, f"Video: {title}", corpus, QWEN, **budgets)
+    ours = bench.encode(corpus, QWEN, **budgets, snap_frames=4)[0].seconds
+    row(f"Video: {title}, `--snap-frames 4`", len(corpus.paths), PEERS["video"], theirs, ours)
 
 
 def sounds(bench: Bench) -> None:

@@ -20,6 +20,8 @@ class Cost:
     parent_megabytes: float
     worker_megabytes: float
     """The most that any one child has held, by the kernel's own high-water mark."""
+    last_line: str
+    """Of what it printed."""
 
 
 def _resident(pid: int) -> list[tuple[int, int]]:
@@ -36,8 +38,8 @@ def _resident(pid: int) -> list[tuple[int, int]]:
 
 def measure(*arguments: object, program: str = sys.executable) -> Cost:
     before, started, peak, parent, worker = os.times(), time.perf_counter(), 0, 0, 0
-    with tempfile.TemporaryFile() as log:
-        process = subprocess.Popen([program, *map(str, arguments)], stdout=log, stderr=log)
+    with tempfile.TemporaryFile() as log, tempfile.TemporaryFile() as out:
+        process = subprocess.Popen([program, *map(str, arguments)], stdout=out, stderr=log)
         ended = os.pidfd_open(process.pid)
         while not select([ended], [], [], 0.1)[0]:
             own, *children = sizes = _resident(process.pid)
@@ -48,8 +50,10 @@ def measure(*arguments: object, program: str = sys.executable) -> Cost:
         if process.wait():
             log.seek(0)
             sys.exit(log.read().decode())
+        out.seek(0)
+        last_line = out.read().decode().strip().rpartition("\n")[2]
     cpu_seconds = sum(os.times()[2:4]) - sum(before[2:4])
-    return Cost(seconds, cpu_seconds, peak / 1e6, parent / 1e6, worker / 1e6)
+    return Cost(seconds, cpu_seconds, peak / 1e6, parent / 1e6, worker / 1e6, last_line)
 
 
 def size_of(folder: Path) -> int:

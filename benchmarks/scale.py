@@ -20,14 +20,13 @@ FEW = 100
 
 def forget(folder: Path) -> None:
     """Drop its files from the page cache, which no large corpus fits into."""
-    for path in folder.rglob("*.tar"):
+    for path in [*folder.rglob("*.tar"), *folder.rglob("*.bin")]:
         with open(path, "rb") as file:
             os.fsync(file.fileno())
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def run_stages(folder: Path, samples: int) -> dict[str, tuple[Cost, int]]:
-    """By stage, its cost and the bytes that it wrote."""
+def write_records(folder: Path, samples: int) -> Path:
     Image.effect_noise((56, 56), 50).save(folder / "a.jpg")
     with open(folder / "train.jsonl", "w") as file:
         for number in range(samples):
@@ -36,8 +35,13 @@ def run_stages(folder: Path, samples: int) -> dict[str, tuple[Cost, int]]:
                 "answer": "One more. " * (number % 9 + 1),
             }
             file.write(json.dumps(record | ({} if number % 100 else {"image": "a.jpg"})) + "\n")
+    return folder / "train.jsonl"
+
+
+def run_stages(folder: Path, samples: int) -> dict[str, tuple[Cost, int]]:
+    """By stage, its cost and the bytes that it wrote."""
     lines = {
-        "ingest": [folder / "train.jsonl"],
+        "ingest": [write_records(folder, samples)],
         "encode": [folder / "ingest", *MODEL],
         "pack": [folder / "encode", "--seq-len", 8192, "--shard-mb", 8],
     }

@@ -105,6 +105,7 @@ class EncodeKeywords(RunKeywords, total=False):
     box_format: Literal["qwen2-vl", "qwen2.5-vl", "qwen3-vl", "internvl", "llava"] | None
     box_grid: Literal["upright", "stored"] | None
     image_as_video: int | None
+    snap_frames: float | None
     video_decoder: Literal["av", "decord"]
     generate: Literal["video", "vace"] | None
     tokenizer: Path | Sequence[Path]

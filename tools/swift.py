@@ -15,17 +15,21 @@ ROOT = Path(__file__).parents[1]
 ENVIRONMENT = ROOT / "out" / "swift"
 
 
-def main(*options: str) -> int:
+def environment() -> str:
+    """Its Python, once it has all that it needs."""
     venv.create(ENVIRONMENT, with_pip=True)
     packages = sysconfig.get_path("purelib", "venv", {"base": str(ENVIRONMENT)})
     Path(packages, "project.pth").write_text(sysconfig.get_path("purelib") + "\n")
-    python = [str(ENVIRONMENT / "bin" / "python"), "-m"]
+    python = str(ENVIRONMENT / "bin" / "python")
+    requirements = Path(__file__).with_name("swift-requirements.txt")
+    subprocess.run([python, "-m", "pip", "install", "--quiet", "-r", requirements], check=True)
+    return python
+
+
+def main(*options: str) -> int:
     variables = os.environ | {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"}
-    requirements = str(Path(__file__).with_name("swift-requirements.txt"))
-    install = ["pip", "install", "--quiet", "--requirement", requirements]
-    subprocess.run([*python, *install], check=True, env=variables)
     variables["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"  # They may be those of a hidden version.
-    tests = [*python, "pytest", "tests/trainers/test_swift.py", *options]
+    tests = [environment(), "-m", "pytest", "tests/trainers/test_swift.py", *options]
     return subprocess.run(tests, check=False, cwd=ROOT, env=variables).returncode
 
 

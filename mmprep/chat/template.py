@@ -3,22 +3,28 @@
 Each text is rendered between marks. Taking the marks out must give exactly the template's ordinary
 rendering, which proves that they stand where the text does. The marks are lone surrogates, which
 ingest lets into no sample.
+
+Most conversations need only the ordinary rendering: if it equals that of a made-up one of the same
+shape with their texts put in, that proves the same.
 """
 
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from copy import copy
 from dataclasses import dataclass, field, replace
 from datetime import datetime
+from functools import cached_property
+from itertools import count
 from typing import Any, Literal, NamedTuple
 
 from msgspec import structs
 
 from mmprep.chat.jinja import compile_template
-from mmprep.chat.segments import Placeholder, Segment, Tools, kind_of
+from mmprep.chat.segments import Placeholder, Segment, Tools, kind_of, text_of
 from mmprep.errors import BadSample
-from mmprep.sample import Media, Role, Text, Turn
+from mmprep.sample import Media, Part, Role, Text, Turn
 
 MARKED = re.compile("\ud800(\\d+)\ud801(.*?)\ud802", re.DOTALL)
 PRINTED_PART = re.compile(r"""\[\{['"]type['"]: ['"]text['"], ['"]text['"]: """)
@@ -88,6 +94,18 @@ def accounts_for(
     return True
 
 
+class _Outline(NamedTuple):
+    """The rendering of a made-up conversation."""
+
+    segments: list[tuple[str, int | None, int]]
+    """Each one's text, its turn, and which of all the turns' parts it is."""
+    holds_spaces: bool
+    """Whether the spaces around a text were found to be the text's own."""
+
+
+_MOST_PARTS, _MOST_SHAPES = 64, 1024
+
+
 @dataclass(frozen=True)
 class ChatTemplate:
     source: str
@@ -117,11 +135,82 @@ class ChatTemplate:
                 raise no_place_for(name)
         plain = self.plain(turns, tools, prompt)
         if self.content == "parts" and not self.strings and _prints_parts(plain, turns):
-            return replace(self, strings=True).render(turns, tools, notes, prompt)
+            return self._with_strings.render(turns, tools, notes, prompt)
         if tools or any(
             t.tool_calls or t.reasoning_content or t.name or t.tool_call_id for t in turns
         ):
             self._check_fields(turns, tools, self.plain(turns, tools) if prompt else plain, notes)
+        elif segments := self._by_shape(turns, plain, prompt):
+            return segments
+        return self._by_marks(turns, tools, plain, notes, prompt)[0]
+
+    @cached_property
+    def _with_strings(self) -> "ChatTemplate":
+        return replace(self, strings=True)
+
+    @cached_property
+    def _outlines(self) -> dict[object, _Outline | None]:
+        """By shape. They depend on no sample, so neither does a result on what came before it."""
+        return {}
+
+    def _by_shape(self, turns: Sequence[Turn], plain: str, prompt: bool) -> list[Segment] | None:
+        shape, parts = list[object]([prompt]), list[Any]()
+        for turn in turns:
+            shape.append(turn.role)
+            parts += turn.content
+            for part in turn.content:
+                if isinstance(part, Media):
+                    shape.append((part.kind, part.purpose))
+                elif isinstance(part, Text) and part.text.strip() and "</think>" not in part.text:
+                    shape.append(None)
+                else:
+                    return None
+        if (key := tuple(shape)) not in self._outlines:
+            if len(parts) > _MOST_PARTS:
+                return None
+            if len(self._outlines) >= _MOST_SHAPES:
+                self._outlines.clear()
+            self._outlines[key] = self._outline(turns, prompt)
+        if not (outline := self._outlines[key]):
+            return None
+        segments = []
+        for text, number, place in outline.segments:
+            if number is None:
+                segments.append(Segment(text))
+            elif type(part := parts[place]) is not Text:
+                segments.append(Segment(text, number, part))
+            elif outline.holds_spaces or part.text == part.text.strip():
+                segments.append(Segment(part.text, number))
+            else:
+                return None
+        return segments if text_of(segments) == plain else None
+
+    def _outline(self, turns: Sequence[Turn], prompt: bool) -> _Outline | None:
+        numbers = count()
+
+        def made_up(part: Part) -> Part:
+            return copy(part) if isinstance(part, Media) else Text(f"text{next(numbers)}")
+
+        turns = [Turn(turn.role, list(map(made_up, turn.content))) for turn in turns]
+        place_of = {
+            part.text if isinstance(part, Text) else id(part): place
+            for place, part in enumerate(part for turn in turns for part in turn.content)
+        }
+        try:
+            plain = self.plain(turns, None, prompt)
+            segments, style = self._by_marks(turns, None, plain, set(), prompt)
+        except BadSample:
+            return None
+        listed = [
+            (s.text, s.turn, place_of.get(id(s.media) if s.media else s.text, -1)) for s in segments
+        ]
+        if any(turn is not None and place < 0 for _, turn, place in listed):
+            return None
+        return _Outline(listed, style == "whole")
+
+    def _by_marks(
+        self, turns: Sequence[Turn], tools: Tools, plain: str, notes: set[str], prompt: bool
+    ) -> tuple[list[Segment], _Style]:
         answers = [n for n, turn in enumerate(turns) if turn.role == "assistant" and not prompt]
         last = answers[-1] if answers else None
         for style in ("whole", "trimmed", "sparing"):
@@ -135,7 +224,9 @@ class ChatTemplate:
                     if number not in seen:  # A tool's answer may repeat the name of the call.
                         segment.turn, _, segment.media = marks.pieces[number]
                         seen.add(number)
-                return self._place_media(segments, turns) if self.content == "parts" else segments
+                if self.content == "parts":
+                    segments = self._place_media(segments, turns)
+                return segments, style
         if last is not None and (turns[last].reasoning_content or "").strip() not in plain:
             raise no_place_for("the reasoning of this answer")
         raise BadSample(

@@ -52,7 +52,7 @@ class ItemRecord(Struct, array_like=True):
         runs = encoded.positions
         return cls(
             item,
-            sum(tensor.nbytes for tensor in encoded.tensors.values()),
+            encoded.decoded_bytes,
             encoded.prompt,
             encoded.runs,
             encoded.facts,

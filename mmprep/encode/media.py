@@ -120,6 +120,8 @@ class SampleMedia:
                 self._model.settings.video_decoder,
                 self._notes,
                 self._model.settings.box_grid == "stored",
+                self._compact and not self._model.together,
+                self._model.settings.snap_frames or 0,
             )
             for place, slot in enumerate(slots_in(parts))
         }
@@ -232,7 +234,13 @@ class SampleMedia:
         if self._compact and encoded.plan and repeatable:
             from mmprep.media.compact import compacted  # Text needs no decoder.
 
-            return compacted(self._source(number), encoded.tensors, encoded.plan, frames, decoder)
+            source, tensors = self._source(number), encoded.tensors
+            kept = compacted(source, tensors, encoded.plan, frames, decoder, encoded.shapes)
+            if not (kept[1] or encoded.shapes.keys() <= tensors.keys()):
+                raise BadSample(
+                    "bad_media", f"{name_of(source)} changed while it was read; encode again"
+                )
+            return kept
         if self._compact and self._model.together:
             notes.add("stored decoded, since only the model's processor makes its tensors")
         return encoded.tensors, None
@@ -255,9 +263,7 @@ def _as_given(media: Media) -> Media:
 
 
 def _decoded_bytes(encoded: EncodedMedia) -> int:
-    if isinstance(encoded, StoredMedia):
-        return encoded.nbytes
-    return sum(tensor.nbytes for tensor in encoded.tensors.values())
+    return encoded.nbytes if isinstance(encoded, StoredMedia) else encoded.decoded_bytes
 
 
 def _require_room(size: int) -> None:

@@ -1,7 +1,7 @@
 """The `encode` stage."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import cached_property, partial
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
@@ -95,13 +95,13 @@ class EncodeStage(Stage[EncodeWork, EncodeManifest]):
 
     @cached_property
     def worker_imports(self) -> tuple[str, ...]:
-        """Text needs no torch. The first part is a guess: what it misses is imported later."""
+        """Text needs no torch, nor do compact images. The first table is only a guess."""
         first = [storage.join(self.folder, part.name) for part in self.samples.parts[:1]]
         if self.settings.generate:
             return __name__, "mmprep.generation.encoder"
-        if any(counts.any() for path in first for counts in read_media_counts(path).values()):
-            return __name__, "mmprep.models.families", "torch"
-        return (__name__,)
+        kinds = _kinds_in(map(read_media_counts, first))
+        decoded = kinds - {"image"} if self.settings.store == "compact" else kinds
+        return __name__, *["mmprep.models.families"] * bool(kinds), *["torch"] * bool(decoded)
 
     @cached_property
     def encoder(self) -> "Model | GenerationEncoder":
@@ -199,8 +199,7 @@ class EncodeStage(Stage[EncodeWork, EncodeManifest]):
     def _kinds(self) -> set[str]:
         """Of media, as the model will see them."""
         paths = [storage.join(self.folder, part.name) for part in self.samples.parts if part.count]
-        tables = storage.each(read_media_counts, paths, self.folder)
-        kinds = {kind for table in tables for kind, counts in table.items() if counts.any()}
+        kinds = _kinds_in(storage.each(read_media_counts, paths, self.folder))
         return kinds | {"video"} if "image" in kinds and self.settings.image_as_video else kinds
 
     def run(self, part: EncodeWork, out: PartOutput) -> None:
@@ -238,3 +237,7 @@ class EncodeStage(Stage[EncodeWork, EncodeManifest]):
         return EncodeManifest(
             **common, requires=requires, model=info, encoder=self._encoder_digest()
         )
+
+
+def _kinds_in(tables: Iterable[Mapping[str, Any]]) -> set[str]:
+    return {kind for table in tables for kind, counts in table.items() if counts.any()}

@@ -30,7 +30,7 @@ def configure(model: Model, checkpoint: Checkpoint) -> list[str]:
     family, processor = family_named(model.info.family), checkpoint.processor
     done = {*_set_sizes(model, family, processor), *family.export(model.info, settings, processor)}
     lacking = [name for name in settings.given() if name not in done]
-    lacking += ["image_as_video"] * bool(settings.image_as_video)
+    lacking += [name for name in ("image_as_video", "snap_frames") if getattr(settings, name)]
     lacking += [name for name in FOR_SOME if getattr(settings, name) and name not in done]
     gaps = []
     if chat and getattr(chat.template, "for_tools", None):

@@ -63,7 +63,7 @@ def open_table(path: str, data: bytes | None = None) -> Iterator[pq.ParquetFile]
 
 def read_table(
     path: str,
-    columns: list[str],
+    columns: list[str] | None = None,
     rows: int | None = None,
     data: bytes | None = None,
     optional: Collection[str] = (),
@@ -74,7 +74,7 @@ def read_table(
     """
     with open_table(path, data) as file:
         table = file.read(columns, use_threads=False)
-        require_shape(path, table, [name for name in columns if name not in optional], rows)
+        require_shape(path, table, [name for name in columns or () if name not in optional], rows)
     return table
 
 

@@ -20,7 +20,7 @@ from mmprep.format.media_store import MEDIA, is_store_file, store_files
 from mmprep.format.rejects import REJECTS, RETRIED
 from mmprep.jobs import machine
 from mmprep.jobs.options import RunOptions
-from mmprep.jobs.output import PartOutput, Receipt
+from mmprep.jobs.output import PartOutput, Receipt, draft_of
 from mmprep.jobs.stage import Stage
 from mmprep.settings import flag
 
@@ -29,6 +29,7 @@ WORK = ".mmprep"
 _JOB = f"{WORK}/job.json"
 _RECEIPTS = f"{WORK}/receipts"
 _DRAFTS = f"{WORK}/drafts"
+_PROBED = f"{_DRAFTS}/probed"
 _LEASES = f"{WORK}/leases"
 _STAMP = f"{WORK}/stamp"
 _NEXT = f"{WORK}/next"
@@ -335,27 +336,40 @@ class OutputFolder:
         storage.remove_tree(parent)
         return parent
 
-    def write(self, name: str, chunks: Iterable[storage.Bytes], durable: bool = True) -> File:
+    def write(self, name: str, chunks: Iterable[storage.Bytes]) -> File:
         """Write a file that appears whole or not at all."""
         with self.drafts(name.replace("/", "-")) as drafts:
-            with storage.Writer(draft := storage.join(drafts, "file"), durable) as file:
+            with storage.Writer(draft := storage.join(drafts, "file"), durable=True) as file:
                 for chunk in chunks:
                     file.write(chunk)
             storage.move(draft, self.path(name))
         return File(name, file.size, file.crc32)
 
-    def write_receipt(self, task: str, receipt: Receipt, durable: bool = True) -> None:
-        self.write(f"{_RECEIPTS}/{task}.json", [msgspec.json.encode(receipt)], durable)
+    def write_receipt(self, task: str, receipt: Receipt) -> None:
+        self.write(f"{_RECEIPTS}/{task}.json", [msgspec.json.encode(receipt)])
 
     def commit(self, task: str, drafts: str, receipt: Receipt) -> None:
         self.require_stamp()
         receipt.stamp = self.stamp
         # The store's files need no list: whoever comes next finds them, and takes or removes them.
-        self._take(drafts, [file for file in receipt.indexes if is_store_file(file.name)])
+        self._take(drafts, receipt.store_files())
         # The receipt goes first, so that no other file of ours ever lies here unlisted. Flushing
         # it would wait for a disk that is busy with earlier parts.
-        self.write_receipt(task, receipt, durable=False)
+        with storage.Writer(draft := storage.join(drafts, "receipt")) as file:
+            file.write(msgspec.json.encode(receipt))
+        storage.move(draft, self._receipt_path(task))
         self._take(drafts, receipt.own_files())
+
+    def set_aside(self, drafts: str, trial: Receipt) -> None:
+        """Its media waits apart, so that a run that the probe stops leaves the store as it was."""
+        for file in trial.store_files():
+            storage.move(draft_of(drafts, file.name), draft_of(self.path(_PROBED), file.name))
+
+    def take_over(self, trials: Iterable[Receipt]) -> list[File]:
+        """What they have set aside goes into the media store."""
+        files = list({f.name: f for trial in trials for f in trial.store_files()}.values())
+        list(storage.each(lambda file: self._take(self.path(_PROBED), [file]), files, self.root))
+        return files
 
     def publish(self, write: Callable[[PartOutput], object]) -> list[File]:
         """Add to the media store, outside any part. What it replaces may be removed at once."""
@@ -366,4 +380,4 @@ class OutputFolder:
 
     def _take(self, drafts: str, files: Iterable[File]) -> None:
         for file in files:
-            storage.move(storage.join(drafts, file.name), self.path(file.name))
+            storage.move(draft_of(drafts, file.name), self.path(file.name))

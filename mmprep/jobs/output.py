@@ -32,6 +32,14 @@ class Receipt(Struct):
         """Not what it added to the media store, which outlasts it."""
         return [file for file in self.parts + self.indexes if not is_store_file(file.name)]
 
+    def store_files(self) -> list[File]:
+        return [file for file in self.indexes if is_store_file(file.name)]
+
+
+def draft_of(drafts: str, name: str) -> str:
+    """In no inner folder, since making and removing those takes longer than a small file."""
+    return storage.join(drafts, name.replace("/", "-"))
+
 
 class StrictStop(Exception):
     """The first reject under --strict."""
@@ -132,7 +140,7 @@ class PartOutput:
         self._unreported, self._reported_at = 0, time.monotonic()
 
     def open(self, name: str) -> storage.Writer:
-        return storage.Writer(storage.join(self._drafts, name), self._durable)
+        return storage.Writer(draft_of(self._drafts, name), self._durable)
 
     def list_part(self, name: str, written: storage.Writer, count: int) -> None:
         self.receipt.parts.append(File(name, written.size, written.crc32, count))
@@ -144,6 +152,6 @@ class PartOutput:
 
     def list_index(self, name: str, written: storage.Writer) -> None:
         """Any file that goes with the part. It may have been opened under another name."""
-        if written.path != (path := storage.join(self._drafts, name)):
+        if written.path != (path := draft_of(self._drafts, name)):
             storage.move(written.path, path)
         self.receipt.indexes.append(File(name, written.size, written.crc32))

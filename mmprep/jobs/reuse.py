@@ -23,7 +23,7 @@ class Reuse(Generic[P]):
         return False
 
     def supplied(self, parts: Sequence[P], made: Sequence[File]) -> Sequence[P]:
-        """Each with what it can take over. `made` are the files of the shared work."""
+        """Each with what it can take over, also of the files that this run has `made`."""
         return parts
 
     def distinct_share(self) -> float:

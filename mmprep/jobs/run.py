@@ -21,7 +21,6 @@ from mmprep.format.manifest import (
     read_manifest,
     require_whole,
 )
-from mmprep.format.media_store import is_store_file
 from mmprep.format.rejects import REJECTS, dump_rejects, read_rejects
 from mmprep.jobs import machine
 from mmprep.jobs.claim import claimed
@@ -157,6 +156,8 @@ class _Run(Generic[M]):
     def __post_init__(self) -> None:
         self.root = self.folder.root
         self.tasks = [Task(f"part-{i:06d}", part) for i, part in enumerate(self.plan.parts)]
+        self.probed: list[File] = []
+        """What the probe has added to the media store."""
 
     @cached_property
     def runner(self) -> TaskRunner:
@@ -214,6 +215,7 @@ class _Run(Generic[M]):
         storage.remove(self.folder.path(REJECTS))  # Without a manifest, it marks a failed run.
         if growth and trials:
             self._require_room(trials, growth, free)
+        self.probed = self.folder.take_over(trials)
         return pending
 
     def _try(self, records: int) -> list[Receipt]:
@@ -224,7 +226,7 @@ class _Run(Generic[M]):
     def _require_room(self, trials: list[Receipt], growth: Growth, free: int | None) -> None:
         tried = sum(trial.tally.kept + len(trial.tally.rejects) for trial in trials)
         written = sum(file.size for trial in trials for file in trial.parts)
-        media = (f.size for trial in trials for f in trial.indexes if is_store_file(f.name))
+        media = (file.size for trial in trials for file in trial.store_files())
         size = (written + sum(media) * self.reuse.distinct_share()) * self.plan.count / tried
         unit, verb = self.plan.unit, "grow by" if self.folder.outer else "be"
         estimate = f"by {tried:,} of its {unit}, the output will {verb} about {format_bytes(size)}"
@@ -268,7 +270,7 @@ class _Run(Generic[M]):
     def execute(
         self, pending: list[Task], every: list[Task], what: str = "", made: Sequence[File] = ()
     ) -> list[Receipt | None]:
-        parts = self.reuse.supplied([task.part for task in pending], made)
+        parts = self.reuse.supplied([task.part for task in pending], [*self.probed, *made])
         pending = [replace(task, part=part) for task, part in zip(pending, parts, strict=True)]
         total, left = (sum(task.part.count for task in tasks) for tasks in (every, pending))
         self.progress.start(self.stage.name + what, total, total - left, self.plan.unit)

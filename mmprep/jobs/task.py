@@ -19,7 +19,7 @@ class Task:
     name: str
     part: StagePart
     trial: bool = False
-    """Whether its files are thrown away."""
+    """Whether its files are thrown away, but for the media that the run may take over."""
     failed_records: Mapping[int, BadSample] = field(default_factory=dict)
     """By their place in the part, from 1, the records that an earlier worker did not survive."""
 
@@ -32,13 +32,15 @@ class TaskRunner:
     limits: WorkerLimits
 
     def __call__(self, task: Task, report: Callable[[int], None]) -> Receipt | None:
-        """Commit the part. A trial commits nothing, and returns its receipt instead."""
+        """Commit the part. A trial returns its receipt instead."""
         storage.watch.failure = None
         with self.folder.drafts(task.name) as drafts:
             out = PartOutput(drafts, self.strict, report, task.failed_records)
             self.stage.run(task.part, out)
             storage.watch.raise_failure()
-            if not task.trial:
+            if task.trial:
+                self.folder.set_aside(drafts, out.receipt)
+            else:
                 self.folder.commit(task.name, drafts, out.receipt)
         out.flush_progress()
         return out.receipt if task.trial else None

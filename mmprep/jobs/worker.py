@@ -54,6 +54,7 @@ def main() -> None:
         importlib.import_module(module)
     forgo_pandas()
     gc.freeze()
+    gc.set_threshold(10_000)
     gc.enable()
     try:
         serve(Connection(int(sys.argv[1])))

@@ -1,6 +1,7 @@
 """`--store compact`: keeping an item's original bytes, and making its tensors of them again."""
 
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from itertools import accumulate
 from typing import Any
@@ -28,6 +29,7 @@ from mmprep.media.video.listed import listed_frames
 from mmprep.sample import Audio, Image, Media, Video
 
 Tensors = dict[str, NDArray[Any]]
+Shapes = Mapping[str, tuple[int, ...]]
 
 _OVERHEAD = 4096
 """About what a recipe adds to `meta.json`."""
@@ -49,16 +51,33 @@ def held(media: Media) -> Media:
         return kind(**fields, data=source.read())
 
 
+def keeps_original(image: Media, data: bytes, shapes: Shapes) -> bool:
+    """Whether `compacted` will keep these bytes of an image, so that it needs no pixels."""
+    return len(data) < sum(map(math.prod, shapes.values())) - _OVERHEAD and _is_plain(image, data)
+
+
+def _is_plain(file: Media, data: bytes) -> bool:
+    return not (getattr(file, "page", None) or extra_for(data))
+
+
 def compacted(
-    media: Media, tensors: Tensors, plan: DecodePlan, frames: list[int] | None, decoder: str
+    media: Media,
+    tensors: Tensors,
+    plan: DecodePlan,
+    frames: list[int] | None,
+    decoder: str,
+    unmade: Shapes | None = None,
 ) -> tuple[Tensors, DecodeRecipe | None]:
     """The original bytes and their recipe where those are smaller. `frames` are a video's kept.
 
-    What a loader of an earlier release would decode otherwise stays decoded.
+    What a loader of an earlier release would decode otherwise stays decoded. `unmade` has the
+    shapes of any pixels that `tensors` lack, after `keeps_original`.
     """
     if isinstance(media, Audio) and not reads_plainly(media):
         return tensors, None
     made = ["mel"] if isinstance(plan, MelRecipe) else list(plan)
+    shapes = {**(unmade or {}), **{name: tensor.shape for name, tensor in tensors.items()}}
+    sizes = (tensors[name].nbytes if name in tensors else math.prod(shapes[name]) for name in made)
     files, numbers = [media], frames if isinstance(media, Video) and frames else [0]
     is_video = isinstance(media, Video)
     if isinstance(media, Video) and (listed := listed_frames(media)):
@@ -67,20 +86,20 @@ def compacted(
         places = {key: place for place, key in enumerate(unique)}
         files, numbers, is_video = list(unique.values()), [places[key] for key in keys], False
 
-    pieces, room = [], sum(tensors[name].nbytes for name in made) - _OVERHEAD
+    pieces, room = [], sum(sizes) - _OVERHEAD
     for file in files:
         with open_source(file) as source:
             if (room := room - source.seek(0, 2)) <= 0:
                 return tensors, None
             source.seek(0)
             pieces.append(source.read())
-        if getattr(file, "page", None) or extra_for(pieces[-1]):
+        if not _is_plain(file, pieces[-1]):
             return tensors, None
     kept = {name: tensor for name, tensor in tensors.items() if name not in made}
     kept[ORIGINAL] = np.frombuffer(b"".join(pieces), np.uint8)
     if isinstance(plan, MelRecipe):
         return kept, plan
-    outputs = {name: TensorRecipe(tensors[name].shape, plan[name]) for name in made}
+    outputs = {name: TensorRecipe(shapes[name], plan[name]) for name in made}
     ends = None if is_video else list(accumulate(map(len, pieces)))
     return kept, PixelRecipe(outputs, numbers, ends, decoder if is_video else "av")
 

@@ -53,8 +53,13 @@ def open_container(file: BinaryIO, kind: str) -> Iterator[InputContainer]:
     except av.FFmpegError:
         file.seek(0)
         raise faults.not_a(kind, file.name, file.read(64)) from None
-    with container:
-        try:
-            yield container
-        except av.FFmpegError as error:
-            raise faults.damaged(file.name, error.strerror) from None
+    with container, rejecting(file.name):
+        yield container
+
+
+@contextmanager
+def rejecting(name: str) -> Iterator[None]:
+    try:
+        yield
+    except av.FFmpegError as error:
+        raise faults.damaged(name, error.strerror) from None

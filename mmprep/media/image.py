@@ -18,6 +18,7 @@ from mmprep.media.geometry import Size
 from mmprep.media.meter import meter_for
 from mmprep.media.orientation import BY_EXIF, UPRIGHT, Orientation
 from mmprep.media.pages import ANIMATIONS, extra_for, frame_numbers, open_page
+from mmprep.media.signatures import LEAST_SIDE
 from mmprep.media.source import open_source
 from mmprep.sample import Media
 
@@ -69,16 +70,16 @@ class ImageFile:
 
     def __init__(self, source: Media | str, whole: bool = False) -> None:
         with open_source(source) as file:
-            self._data, self._name = file.read(), file.name
+            self.data, self._name = file.read(), file.name
         self._source = source
         self._image: Image.Image | None = None
         self._pixels: NDArray[np.uint8] | None = None
         self._page: int | None = getattr(source, "page", None)
         self.orientation, self.pages, self.is_animation = UPRIGHT, 1, False
         with self._rejecting():
-            plain = _plain_jpeg_size(self._data, self._name) if self._page is None else None
+            plain = _plain_jpeg_size(self.data, self._name) if self._page is None else None
             self.size = plain or self._read_header()
-        if self.is_ambiguous and not whole and extra_for(self._data) == "pdf":
+        if self.is_ambiguous and not whole and extra_for(self.data) == "pdf":
             raise BadSample(
                 "bad_record",
                 f"{self._name} has {self.pages} pages; give the record a `page`, counted from 1",
@@ -101,12 +102,24 @@ class ImageFile:
         """[H, W, 3], upright, and with transparency composited on white."""
         with self._rejecting():
             if self._pixels is None and self._image is None:
-                self._pixels = _decode_strictly(self._data)
+                self._pixels = _decode_strictly(self.data)
             if self._pixels is None:
                 self._pixels = self.orientation.apply(self._decode(self._image or self._open()))
         if meter := meter_for(self._source):
-            meter.picture(self._pixels, self._data)
+            meter.picture(self._pixels, self.data)
         return self._pixels
+
+    def check(self) -> None:
+        """Rejects and measures it as `pixels` does. A JPEG is read whole even at a small scale."""
+        shrink = next((n for n in (8, 4, 2) if min(self.size) >= n * LEAST_SIDE), 0)
+        image, small = self._image, None
+        is_jpeg = not image or (image.format == "JPEG" and image.mode in ("RGB", "L"))
+        if shrink and is_jpeg and self.orientation == UPRIGHT:
+            with self._rejecting():
+                small = _decode_strictly(self.data, *(-(-side // shrink) for side in self.size))
+        meter = meter_for(self._source)
+        if small is None or (meter and not meter.shrunk(small, self.size, shrink, self.data)):
+            self.pixels()
 
     def durations(self) -> list[float]:
         """Of an animation's frames, in milliseconds."""
@@ -130,7 +143,7 @@ class ImageFile:
         image = self._image = self._open()
         if image.format in _HEADER_FIRST:
             self.orientation = _orientation(image)
-        elif image.format != "PNG" or any(sign in self._data for sign in _PNG_METADATA):
+        elif image.format != "PNG" or any(sign in self.data for sign in _PNG_METADATA):
             of_tiff = _orientation(image) if image.format == "TIFF" else None
             pixels = self._decode(image)  # A TIFF turns itself upright, and drops its orientation.
             orientation = _orientation(image)
@@ -139,15 +152,15 @@ class ImageFile:
         return image.size if self.orientation.swap else (image.height, image.width)
 
     def _open(self) -> Image.Image:
-        image, self.pages = open_page(self._data, self._name, self._page, _FORMATS)
+        image, self.pages = open_page(self.data, self._name, self._page, _FORMATS)
         self.is_animation = self.pages > 1 and image.format in ANIMATIONS
         faults.require_sane_size(self._name, image.height, image.width)
-        if image.format == "PNG" and b"IEND" not in self._data:  # Pillow decodes a tail of zeros.
+        if image.format == "PNG" and b"IEND" not in self.data:  # Pillow decodes a tail of zeros.
             raise faults.truncated(self._name, "the PNG has no end chunk")
         return image
 
     def _decode(self, image: Image.Image) -> NDArray[np.uint8]:
-        pixels = _decode_jpeg(self._data, image.mode) if image.format in ("JPEG", "MPO") else None
+        pixels = _decode_jpeg(self.data, image.mode) if image.format in ("JPEG", "MPO") else None
         if pixels is None:
             image.load()
             pixels = _to_rgb(image)
@@ -159,7 +172,7 @@ class ImageFile:
             with warnings.catch_warnings(action="ignore"):
                 yield
         except UnidentifiedImageError:
-            raise faults.not_a("image", self._name, self._data) from None
+            raise faults.not_a("image", self._name, self.data) from None
         except Image.DecompressionBombError as error:
             raise BadSample("too_large", f"{self._name}: {error} Shrink it") from None
         except _DECODE_ERRORS as error:
@@ -177,7 +190,10 @@ def _orientation(image: Image.Image) -> Orientation:
 
 def _plain_jpeg_size(data: bytes, path: str) -> Size | None:
     """Of one that cannot state an orientation. Pillow takes far longer over a header."""
-    if not data.startswith(b"\xff\xd8\xff") or b"Exif\0" in data or b"Orientation" in data:
+    if not data.startswith(b"\xff\xd8\xff"):
+        return None
+    header = data[: _jpeg_segments(data)[1]]
+    if b"Exif\0" in header or b"Orientation" in header:
         return None
     try:
         height, width, colours, _ = simplejpeg.decode_jpeg_header(data)
@@ -196,9 +212,12 @@ def _decode_jpeg(data: bytes, mode: str) -> NDArray[np.uint8] | None:
     return pixels if mode in ("RGB", "L") else None
 
 
-def _decode_strictly(data: bytes) -> NDArray[np.uint8] | None:
+def _decode_strictly(data: bytes, height: int = 0, width: int = 0) -> NDArray[np.uint8] | None:
+    """At the least scale that gives this size, if one is given."""
     try:
-        pixels: NDArray[np.uint8] = simplejpeg.decode_jpeg(data, "RGB", strict=True)
+        pixels: NDArray[np.uint8] = simplejpeg.decode_jpeg(
+            data, "RGB", min_height=height, min_width=width, strict=True
+        )
     except ValueError as error:
         if any(sign in str(error).lower() for sign in _LOST_DATA):
             raise
@@ -206,14 +225,20 @@ def _decode_strictly(data: bytes) -> NDArray[np.uint8] | None:
     return pixels
 
 
-def _without_metadata(data: bytes) -> bytes:
-    """A JPEG without its application segments, or stray bytes between segments."""
-    kept, position = [data[:2]], 2
+def _jpeg_segments(data: bytes) -> tuple[list[slice], int]:
+    """Those of the header, and where the first scan begins."""
+    segments, position = [], 2
     while (marker := _JPEG_MARKER.search(data, position)) and marker[0] != b"\xff\xda":
         position = marker.end() + int.from_bytes(data[marker.end() : marker.end() + 2], "big")
-        if marker[0] < b"\xff\xe0":
-            kept.append(data[marker.start() : position])
-    return b"".join(kept) + (data[marker.start() :] if marker else b"")
+        segments.append(slice(marker.start(), position))
+    return segments, marker.start() if marker else len(data)
+
+
+def _without_metadata(data: bytes) -> bytes:
+    """A JPEG without its application segments, or stray bytes between segments."""
+    segments, scan = _jpeg_segments(data)
+    kept = (data[segment] for segment in segments if data[segment.start + 1] < 0xE0)
+    return b"".join([data[:2], *kept, data[scan:]])
 
 
 def _stretched(levels: NDArray[Any]) -> NDArray[np.uint8]:

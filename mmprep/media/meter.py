@@ -16,7 +16,8 @@ from numpy.typing import NDArray
 from mmprep import storage
 from mmprep.errors import BadSample
 from mmprep.format.item_measures import FRAMES, ItemMeasures
-from mmprep.media.signatures import picture_signature, sound_signature
+from mmprep.media.geometry import Size
+from mmprep.media.signatures import picture_signature, shrunk_signature, sound_signature
 from mmprep.media.source import open_source
 from mmprep.sample import Audio, Image, Media, Video
 
@@ -54,9 +55,19 @@ class Meter:
         self._content = repr(every).encode() + (self._measures.signature or b"")
 
     def picture(self, pixels: NDArray[np.uint8], data: bytes) -> None:
+        self._pictured(*picture_signature(pixels), (pixels.shape[0], pixels.shape[1]), data)
+
+    def shrunk(self, pixels: NDArray[np.uint8], size: Size, factor: int, data: bytes) -> bool:
+        """For a picture at a small scale. False if it looks blank, which that cannot settle."""
+        signature, blank = shrunk_signature(pixels, (size[0] / factor, size[1] / factor))
+        if not blank:
+            self._pictured(signature, blank, size, data)
+        return not blank
+
+    def _pictured(self, signature: bytes, blank: bool, size: Size, data: bytes) -> None:
         measures, self.done = self._measures, True
-        measures.signature, measures.blank = picture_signature(pixels)
-        measures.height, measures.width = pixels.shape[:2]
+        measures.signature, measures.blank = signature, blank
+        measures.height, measures.width = size
         self._content = xxhash.xxh3_128_digest(data)
 
     @staticmethod

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from PIL import Image
 
@@ -30,6 +29,8 @@ def resize(image: Pixels, size: Size, resample: str) -> Pixels:
         return image
     if resample == PILLOW_BICUBIC:
         return np.asarray(Image.fromarray(image).resize(size[::-1], Image.Resampling.BICUBIC))
+    import torch  # It takes seconds, and the compact store's workers can do without.
+
     # Batching before permuting leaves the strides by which torch recognises channels-last.
     batch = (
         torch.from_numpy(np.require(image, requirements=["C", "W"]))

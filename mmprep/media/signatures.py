@@ -4,7 +4,8 @@ A perceptual hash keeps only the signs of a picture's coarsest frequencies, and 
 to all the forms or charts of one template. These keep the levels of a thumbnail.
 """
 
-from functools import cache
+import math
+from functools import cache, lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +14,9 @@ from mmprep.format.item_measures import BANDS, COLOUR_SIDE, ENVELOPE, SIDE
 
 SOUND_SECONDS = 10
 """A signature covers so much of a sound, from its start."""
+
+LEAST_SIDE = 3 * SIDE
+"""Of a smaller scale of a picture that gives nearly its signature."""
 
 _WIDE = 4 * SIDE
 _YCC = np.array([[0.299, 0.587, 0.114], [-0.169, -0.331, 0.5], [0.5, -0.419, -0.081]], np.float32)
@@ -37,9 +41,10 @@ def _triangles(centres: NDArray[np.float64], reach: float, count: int) -> Floats
     return np.asarray(weights / weights.sum(axis=1, keepdims=True), np.float32)
 
 
-@cache
-def _shrinking(cells: int, count: int) -> Floats:
-    return _triangles((np.arange(cells) + 0.5) * count / cells, count / cells, count)
+@lru_cache(1024)
+def _shrinking(cells: int, length: float) -> Floats:
+    centres = (np.arange(cells) + 0.5) * length / cells
+    return _triangles(centres, max(length / cells, 1), math.ceil(length))
 
 
 @cache
@@ -51,12 +56,27 @@ def _across() -> Floats:
 
 def picture_signature(pixels: NDArray[np.uint8]) -> tuple[bytes, bool]:
     """Of [H, W, 3]. Also whether the picture is blank."""
-    from mmprep.media.resize import resize  # Sound needs no torch.
+    from mmprep.media.resize import resize  # Text needs no Pillow.
 
     # Down first, which torch does at twice the speed. The last step is in floats, or stretching
     # the contrast would magnify the rounding.
     rows = resize(pixels, (SIDE, pixels.shape[1]), "bilinear")
-    cells = resize(rows, (SIDE, _WIDE), "bilinear").reshape(SIDE, -1).astype("f4") @ _across()
+    return _signature(resize(rows, (SIDE, _WIDE), "bilinear").astype("f4"), pixels)
+
+
+def shrunk_signature(pixels: NDArray[np.uint8], extent: tuple[float, float]) -> tuple[bytes, bool]:
+    """Nearly the same, without torch, of a picture that was decoded at a fraction of its size.
+
+    `extent` is that size before it was rounded up. No side is below `LEAST_SIDE`.
+    """
+    rows = _shrinking(SIDE, extent[0]) @ pixels.reshape(len(pixels), -1).astype("f4")
+    columns = rows.reshape(SIDE, -1, 3).swapaxes(1, 2).reshape(3 * SIDE, -1)
+    wide = (columns @ _shrinking(_WIDE, extent[1]).T).reshape(SIDE, 3, _WIDE)
+    return _signature(wide.swapaxes(1, 2), pixels)
+
+
+def _signature(wide: Floats, pixels: NDArray[np.uint8]) -> tuple[bytes, bool]:
+    cells = wide.reshape(SIDE, -1) @ _across()
     grey, colour = cells[:, :SIDE], _shrinking(COLOUR_SIDE, SIDE) @ cells[:, SIDE:]
     low, high = float(grey.min()), float(grey.max())
     grey = (grey - low) * (255 / max(high - low, _LEAST_CONTRAST)) + 0.5

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import fields, replace
 from typing import Any
 
 import msgspec
@@ -200,7 +200,8 @@ def _identity(renderer: Renderer | None) -> object:
         return None
     template: object = renderer.template
     if isinstance(template, ChatTemplate):
-        template = {k: v for k, v in vars(template).items() if k not in _DERIVED} | {"now": None}
+        names = (field.name for field in fields(template) if field.name not in _DERIVED)
+        template = {name: getattr(template, name) for name in names} | {"now": None}
     framing = {k: v for k, v in vars(renderer.framing).items() if k not in _DERIVED}
     return {**vars(renderer), "template": template, "framing": framing}
 
@@ -218,7 +219,7 @@ def _inapplicable_to_family(
     elif family.name == GENERIC.name:
         inapplicable["placeholders"] = f"{model}, whose own processor writes them"
     for lacking, takes, names in (
-        ("video", "video" in parts, ["image_as_video", "video_decoder"]),
+        ("video", "video" in parts, ["image_as_video", "snap_frames", "video_decoder"]),
         ("media", parts, ["media_position", "placeholders"]),
         (
             "images",

@@ -11,7 +11,8 @@ import msgspec
 from tokenizers import AddedToken
 
 from mmprep.chat.spans import turn_markers
-from mmprep.chat.tokenizer import Affixes, Tokenizer, splits_at_words
+from mmprep.chat.tokenizer import Affixes, Tokenizer
+from mmprep.chat.words import splits_at_words
 from mmprep.errors import SettingsError, cause_of
 from mmprep.models.model import Renderer
 from mmprep.models.parts.base import MediaPart

@@ -156,6 +156,13 @@ class ModelSettings(Budgets, frozen=True, kw_only=True):
     image_as_video: Annotated[
         _SmallCount | None, Meta(description="Encode each image as a video of this many frames.")
     ] = None
+    snap_frames: Annotated[
+        Annotated[float, Meta(gt=0, le=3600)] | None,
+        Meta(
+            description="Move each kept frame to a key frame at most so many seconds away, which "
+            "is quicker to decode."
+        ),
+    ] = None
     video_decoder: Annotated[
         Literal["av", "decord"],
         Meta(description="decord rejects the files on which it could give wrong frames."),

@@ -6,12 +6,15 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 
 from mmprep import storage
-from mmprep.format.encoded import read_index
+from mmprep.format.encoded import index_name, read_index
 from mmprep.format.manifest import DENSE_PARTS, Manifest
+from mmprep.format.measures import measures_name
 from mmprep.format.samples import SampleTable, read_samples
+from mmprep.format.tables import dump_table, read_table
 from mmprep.ingest.stage import IngestStage
 from mmprep.jobs.progress import Progress
 from mmprep.jobs.run import run_trial
@@ -23,7 +26,9 @@ from mmprep.pack.settings import PackSettings
 _TRIED = 50
 _TRIED_WITH_A_FILTER = 1000
 _INDEXES_READ = 64
-_SIZES = ["size", "head_size"]
+_SIZES = ["size", "head_size", "media_items"]
+_DESCRIPTION = 1536
+"""About the bytes that the media store keeps of an item beside its tensors."""
 _MOST_COMPARED = 100_000
 _MOST_MOVED = 256e6
 """Bytes of media that a longer trial of ingest may write."""
@@ -77,9 +82,19 @@ def samples_bytes(tried: TrialOutput) -> float:
 
 def encoded_bytes(tried: TrialOutput, distinct_share: float) -> float:
     """Given the share of the samples' media that is no repeat."""
-    indexes = [read_index(tried.folder, part, _SIZES) for part in tried.manifest.parts]
-    whole, heads = (sum(int(index[n].to_numpy().sum()) for index in indexes) for n in _SIZES)
-    return (heads + (whole - heads) * distinct_share) * tried.scale
+    if not (parts := tried.manifest.parts):
+        return 0
+    index, measures = (
+        pa.concat_tables(read_table(storage.join(tried.folder, name(p.name))) for p in parts)
+        for name in (index_name, measures_name)
+    )
+    whole, heads, items = (int(index[name].to_numpy().sum()) for name in _SIZES)
+    listings = sum(
+        len(dump_table(table)) - len(dump_table(table[:1])) for table in (index, measures)
+    )
+    return (
+        heads + listings + (whole - heads + _DESCRIPTION * items) * distinct_share
+    ) * tried.scale
 
 
 def shards_bytes(

@@ -14,6 +14,8 @@ from mmprep.storage.reading import open_file, read_into
 Bytes = bytes | bytearray | memoryview
 
 _BLOCK = 16 << 20
+_WRITE_BEHIND = 2 << 20
+_CAN_ADVISE = hasattr(os, "posix_fadvise")
 _COPY_BLOCK = 1 << 20
 """Stays in the processor's cache, so that checking a copy costs next to nothing."""
 
@@ -73,6 +75,10 @@ class Writer:
         self._count(sum(map(self._file.write, pieces)), checksum)
 
     def _count(self, size: int, checksum: int) -> None:
+        # Starts the disk on what was written, and frees what it has finished. Left to fill the
+        # page cache, a large output drives out the inputs, and each new page is slow to get.
+        if (self.size + size) // _WRITE_BEHIND > self.size // _WRITE_BEHIND and _CAN_ADVISE:
+            os.posix_fadvise(self._file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
         self.size += size
         self.crc32 = zlib_ng.crc32_combine(self.crc32, checksum, size)
 

@@ -7,12 +7,13 @@ import pytest
 import transformers as tf
 from tokenizers import AddedToken, Regex, normalizers, pre_tokenizers
 
-from mmprep.chat import tokenizer
+from mmprep.chat import words
 from mmprep.models.pretrained import tokenizer_of
 from tests.support.checkpoints import SMOLLM, llama_tokenizer
 
 PIECES = [
-    *" " * 12, *"\n\n\r\t\xa0\u3000\u2028\x1c\x85\u180e\x00\x04", *"'.,!<>|_-é世😀\u0301\u0338٣²",
+    *" " * 12, *"\n\n\r\t\v\f\x7f\xa0\u3000\u2028\x1c\x85\u180e\x00\x04",
+    *"'.,!<>|_-é世😀\u0301\u0338٣²",
     *("'s", "'LL", "the", "The", "123456", "7", "e\u0301", "\u1100\u1161", "long" * 9),
     *("<|im_end|>", "<|im_start|>", "<|im_", "<seg>", "<seg2>", "<soft>", "[X]", "[X"),
 ]  # fmt: skip
@@ -27,19 +28,19 @@ def source():
 
 
 def test_any_text_gets_the_same_tokens_and_offsets(source, monkeypatch):
-    monkeypatch.setattr(tokenizer, "_MOST_BYTES", 50_000)
+    monkeypatch.setattr(words, "_MOST_WORDS", 500)
     backend, draw = source.backend_tokenizer, random.Random(0)
     plain = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     backend.post_processor = None
-    for pattern in (None, *sorted(tokenizer._PATTERNS)):
+    for pattern in (None, *sorted(words._PATTERNS)):
         if pattern:
             split = pre_tokenizers.Split(Regex(pattern), "isolated")
             backend.pre_tokenizer = pre_tokenizers.Sequence([split, plain])
             backend.normalizer = normalizers.NFC()
         assert tokenizer_of(source, ()).by_words
-        cache, answered = tokenizer.WordCache(backend), 0
-        for _ in range(1500):
-            text = "".join(draw.choices(PIECES, k=draw.randrange(14)))
+        cache, answered = words.WordCache(backend), 0
+        for pieces in [PIECES] * 1000 + [[piece for piece in PIECES if piece.isascii()]] * 500:
+            text = "".join(draw.choices(pieces, k=draw.randrange(14)))
             whole = backend.encode(text, add_special_tokens=False)
             if (rows := cache.rows(text)) is not None:
                 expected = [[n, *span] for n, span in zip(whole.ids, whole.offsets, strict=True)]
@@ -52,9 +53,9 @@ def test_tokenizers_whose_tokens_can_cross_a_space_are_left_alone():
     assert not tokenizer_of(llama_tokenizer(), ()).by_words
     level = json.loads(pre_tokenizers.ByteLevel(add_prefix_space=False).__getstate__())
     token = {"content": "<a>", "lstrip": False, "rstrip": False, "single_word": False}
-    assert tokenizer.splits_at_words(None, level, [token])
+    assert words.splits_at_words(None, level, [token])
     for change in ({"rstrip": True}, {"content": "a b"}, {"content": "a<a>"}):
-        assert not tokenizer.splits_at_words(None, level, [token | change])
+        assert not words.splits_at_words(None, level, [token | change])
     for change in ({"use_regex": False}, {"add_prefix_space": True}):
-        assert not tokenizer.splits_at_words(None, level | change, [])
-    assert not tokenizer.splits_at_words({"type": "NFKC"}, level, [])
+        assert not words.splits_at_words(None, level | change, [])
+    assert not words.splits_at_words({"type": "NFKC"}, level, [])

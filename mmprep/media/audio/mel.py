@@ -3,9 +3,9 @@
 import math
 import zlib
 from functools import lru_cache
+from typing import TYPE_CHECKING
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from mmprep.format.compact import MelRecipe
@@ -16,6 +16,9 @@ from mmprep.media.audio.decode import Wave, peak_normalised, to_int16
 from mmprep.media.geometry import window_starts
 from mmprep.sample import Audio
 
+if TYPE_CHECKING:  # The process that plans loads a model's parts, and need not wait for torch.
+    import torch
+
 _BANDS_AT_ONCE = 16
 
 
@@ -23,6 +26,8 @@ class MelFilters:
     """A bank of [bands, FFT size / 2 + 1], in blocks that leave out most of its zeros."""
 
     def __init__(self, bank: NDArray[np.float32]) -> None:
+        import torch
+
         self.bands, self.size = len(bank), 2 * (bank.shape[1] - 1)
         self._taper = torch.hann_window(self.size)
         self._blocks = []
@@ -36,8 +41,10 @@ class MelFilters:
                 (slice(first, first + len(block)), bins, torch.tensor(block[:, bins]))
             )
 
-    def energies(self, slices: torch.Tensor) -> torch.Tensor:
+    def energies(self, slices: "torch.Tensor") -> "torch.Tensor":
         """[frames, size] become [bands, frames]."""
+        import torch
+
         squares = torch.view_as_real(torch.fft.rfft(slices * self._taper)).square_().flatten(1).T
         result = torch.empty(self.bands, len(slices))
         for bands, bins, weights in self._blocks:
@@ -53,6 +60,8 @@ def log_mel(
     The frames must reach past the last that holds sound, since the floor of the result depends on
     the loudest of them.
     """
+    import torch
+
     edge = filters.size // 2
     signal = np.empty(min(window, frames * hop + filters.size) + 2 * edge, np.float32)
     signal[edge : edge + len(wave)], signal[edge + len(wave) :] = wave, 0

@@ -17,14 +17,14 @@ class DecordFrames:
     """Times still come from av's packets: decord's counts are the header's."""
 
     def __init__(self, file: BinaryIO) -> None:
-        coded = CodedVideo.by_packets(file)
-        if doubt := _doubt(file, coded.packets):
+        with CodedVideo.by_packets(file) as coded:
+            self._file, self.timeline, packets = file, coded.timeline, coded.packets
+        if doubt := _doubt(file, packets):
             raise BadSample(
                 "unsupported_media",
                 f"{file.name} {doubt}, and decord can then give wrong frames; "
                 "encode without --video-decoder decord",
             )
-        self._file, self.timeline = file, coded.timeline
 
     def frames(self, numbers: Sequence[int]) -> Iterator[Pixels]:
         import decord

@@ -150,7 +150,8 @@ def _read_frames(
         if decoder == "decord":
             return read(DecordFrames(file))
         try:
-            return read(CodedVideo.by_packets(file))
+            with CodedVideo.by_packets(file) as coded:
+                return read(coded)
         except PacketsMislead:
             # A loader would count by packets, and might miss the one that misleads.
             return replace(read(CodedVideo.by_decoding(file)), repeatable=False)

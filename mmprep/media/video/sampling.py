@@ -8,7 +8,6 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 
 from mmprep.media.geometry import frames_at_rate
 from mmprep.media.video.timeline import Timeline
@@ -138,6 +137,8 @@ def _periods(rule: FrameRule, frames: int, rate: float, _: random.Random) -> lis
 
 def _qwen(rule: FrameRule, frames: int, rate: float, _: random.Random) -> list[int]:
     """qwen-vl-utils. It spaces in float32, whose rounding decides the ties."""
+    import torch
+
     least = -(-rule.min_frames // rule.group) * rule.group
     count = frames_at_rate(frames, rate, rule.fps or 2, least, rule.max_frames, rule.group)
     return torch.linspace(0, frames - 1, count).round().long().tolist()
@@ -159,6 +160,8 @@ def _smolvlm(rule: FrameRule, frames: int, rate: float, _: random.Random) -> lis
 
 
 def _even_steps(frames: int, count: int, shift: float) -> list[int]:
+    import torch
+
     step = frames / count
     return torch.arange(shift * step, frames, step).int().clamp_(max=frames - 1).tolist()[:count]
 

@@ -1,10 +1,11 @@
 """Which frames a video shows, and when, from its packets. Headers' frame counts are often wrong."""
 
+import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import av
 from av.container import InputContainer
@@ -45,6 +46,8 @@ class Timeline:
     """Seconds from the container's start to the first frame, of the clip if it is one."""
     has_sound: bool = False
     """Whether the container also has a sound track."""
+    key_ticks: Sequence[int] = ()
+    """Those of the whole video's frames that can be decoded by themselves, as far as is known."""
 
     def __len__(self) -> int:
         return len(self.ticks)
@@ -63,6 +66,26 @@ class Timeline:
         """
         real, even = self.seconds(index), index / self.fps
         return even if abs(real - even) < 0.002 else real
+
+    def snapped(self, indices: list[int], most: float) -> list[int]:
+        """Each moved to the nearest key frame, if that is at most so many seconds away.
+
+        None moves half the way to a neighbour, so that they stay apart and in order.
+        """
+        ticks, keys, reach = self.ticks, self.key_ticks, most / self.time_base
+        chosen, moved = sorted({ticks[index] for index in indices}), {}
+        for before, tick, after in zip(
+            [-math.inf, *chosen], chosen, [*chosen[1:], math.inf], strict=False
+        ):
+            place = bisect_left(keys, tick)
+            near = [
+                key
+                for key in keys[max(place - 1, 0) : place + 1]
+                if before + tick < 2 * key < tick + after and abs(key - tick) <= reach
+                if ticks[0] <= key <= ticks[-1]
+            ]
+            moved[tick] = min(near, key=lambda key: abs(key - tick), default=tick)
+        return [bisect_left(ticks, moved[ticks[index]]) for index in indices]
 
     def within(self, clip: TimeRange | None, name: str) -> "Timeline":
         """The frames that a player shows from the clip's start until its end."""
@@ -130,8 +153,10 @@ def video_stream(container: InputContainer, path: str) -> av.VideoStream:
     return stream
 
 
-def scan_packets(container: InputContainer, stream: av.VideoStream, path: str) -> list[Packet]:
-    """The stream's packets in decoding order. Takes a few percent of the time of decoding."""
+def scan_packets(
+    container: InputContainer, stream: av.VideoStream, path: str, held: list[Any] | None = None
+) -> list[Packet]:
+    """The stream's packets in decoding order. Adds their data to `held`."""
     declared = container.duration if container.format.name.startswith(_DECLARES_DURATION) else None
     packets, end = [], 0.0
     # A declared duration is that of the longest stream.
@@ -141,6 +166,8 @@ def scan_packets(container: InputContainer, stream: av.VideoStream, path: str) -
             end = max(end, (packet.pts + duration) * float(packet.time_base))
         if packet.stream_index == stream.index:
             packets.append(Packet(packet.pts, duration, packet.is_keyframe, not packet.is_discard))
+            if held is not None:
+                held.append(packet)
             if len(packets) > faults.MAX_FRAMES:
                 faults.require_sane_length(path, len(packets))
     # The last frame may be held for longer than its packet says.

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from msgspec import structs
@@ -16,14 +16,12 @@ from mmprep.format.batching import ENCODER_DECODER, Batching
 from mmprep.format.layouts import CrossAttended, Processed
 from mmprep.format.model import ModelInfo
 from mmprep.models.family import Checkpoint, Family
-from mmprep.models.generic.arguments import likely_budgets, processor_arguments
-from mmprep.models.generic.exchange import fixed_prompt, learn_exchange
-from mmprep.models.generic.learn import Learner
-from mmprep.models.generic.processor import GROUPS, Processor, Unsupported, component
-from mmprep.models.generic.together import together
 from mmprep.models.isolation import batching_for
 from mmprep.models.processors import set_options
 from mmprep.models.settings import ModelSettings
+
+if TYPE_CHECKING:  # Every family is imported with the table, and `models.generic` needs torch.
+    from mmprep.models.generic.learn import Learner
 
 
 @dataclass(frozen=True)
@@ -69,6 +67,12 @@ REFUSED = {
 
 
 def generic_family(checkpoint: Checkpoint, settings: ModelSettings, name: str) -> Family:
+    from mmprep.models.generic.arguments import likely_budgets, processor_arguments
+    from mmprep.models.generic.exchange import fixed_prompt, learn_exchange
+    from mmprep.models.generic.learn import Learner
+    from mmprep.models.generic.processor import GROUPS, Processor, Unsupported, component
+    from mmprep.models.generic.together import together
+
     config, wrapped = checkpoint.config, checkpoint.processor
     particulars = _PARTICULARS.get(config.model_type, _Particulars())
     arguments = processor_arguments(settings.processor_arg, wrapped)
@@ -128,8 +132,10 @@ def generic_family(checkpoint: Checkpoint, settings: ModelSettings, name: str) -
     )
 
 
-def _choose_nesting(learner: Learner, kind: str) -> None:
+def _choose_nesting(learner: "Learner", kind: str) -> None:
     """Without a text, a processor that needs one fails either way, and keeps the usual form."""
+    from mmprep.models.generic.processor import Unsupported
+
     if kind != "image":
         return
     item = learner.trials(kind)[2]
@@ -147,6 +153,9 @@ def _filled(value: int | None, ids: NDArray[Any], *_: Sequence[Any]) -> NDArray[
 
 def _export(info: ModelInfo, settings: ModelSettings, processor: Any) -> Iterator[str]:
     """A default of the processor's class would win over what is saved."""
+    from mmprep.models.generic.arguments import processor_arguments
+    from mmprep.models.generic.processor import GROUPS, component
+
     arguments, obeyed = processor_arguments(settings.processor_arg, processor), True
     for kind, group in GROUPS.items():
         for name, value in arguments.get(group, {}).items():

@@ -1,5 +1,6 @@
 """What every part is: a way to turn one kind of media into tokens and tensors."""
 
+import math
 import random
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
@@ -43,6 +44,12 @@ class EncodedMedia:
     sound: "EncodedMedia | None" = None
     """A video's own. Its runs stand between the video's, in the video's `prompt` and `runs`."""
 
+    @property
+    def decoded_bytes(self) -> int:
+        """With any pixels that are left for the loader to make."""
+        unmade = (shape for name, shape in self.shapes.items() if name not in self.tensors)
+        return sum(tensor.nbytes for tensor in self.tensors.values()) + sum(map(math.prod, unmade))
+
 
 @dataclass(frozen=True)
 class Context:
@@ -58,6 +65,10 @@ class Context:
     notes: set[str] = field(default_factory=set)
     stored_grid: bool = False
     """Whether `prompts` refer to the file's pixels as they are stored."""
+    compact: bool = False
+    """Whether the file's own bytes are stored in place of tensors, where they are smaller."""
+    snap: float = 0
+    """Seconds by which a video's frame may move to a key frame."""
 
     def turn(self, orientation: Orientation) -> Orientation:
         """What turns `prompts` upright, given what turned the pixels."""
@@ -93,6 +104,10 @@ class MediaPart(ABC):
     def pixels_per_token(self) -> int | None:
         """If its budgets count pixels."""
         return None
+
+    def completed(self, encoded: EncodedMedia, media: Media, context: Context) -> EncodedMedia:
+        """For a part that plans: with any tensors that follow from the plan, and from no pixels."""
+        return encoded
 
     def within(self, budgets: Budgets) -> Self:
         """With those of the budgets that are given in place of its own."""

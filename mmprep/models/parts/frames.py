@@ -76,6 +76,9 @@ class Frames:
             indices = list(range(len(timeline)))
         else:
             indices = rule.choose(timeline, context.draw) or [0]
+        if context.snap and (moved := timeline.snapped(indices, context.snap)) != indices:
+            context.notes.add("video with frames moved to key frames by --snap-frames")
+            indices = moved
         if not self.exact:
             return indices
         return thinned(indices, rule.max_frames) + indices[-1:] * (rule.max_frames - len(indices))

@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import cache
 
 from mmprep.format.compact import Steps
+from mmprep.media.compact import keeps_original
 from mmprep.media.geometry import Size
 from mmprep.media.image import ImageFile
 from mmprep.media.orientation import UPRIGHT
@@ -31,9 +32,16 @@ class ImagePart(MediaPart):
         planned = self.plan(image.size, name_of(media), context)
         steps = planned.plan
         assert isinstance(steps, Mapping)
-        tensors = render([image.pixels()], planned.shapes, lambda _: steps)
+        # A subclass with an `encode` of its own may look at the tensors.
+        unseen = context.compact and planned.repeatable and type(self).encode is ImagePart.encode
+        if unseen and keeps_original(media, image.data, planned.shapes):
+            image.check()
+            tensors = {}
+        else:
+            tensors = render([image.pixels()], planned.shapes, lambda _: steps)
         facts = {"source_size": image.size, **planned.facts}
-        return replace(planned, tensors=tensors, facts=facts, orientation=image.orientation)
+        encoded = replace(planned, tensors=tensors, facts=facts, orientation=image.orientation)
+        return self.completed(encoded, media, context)
 
 
 class VideoPart(MediaPart):
@@ -65,4 +73,5 @@ class VideoPart(MediaPart):
         # Frames that are images may have been turned, which matters only to a box.
         images = listed_frames(video) if context.prompts else None
         orientation = ImageFile(images[0], whole=True).orientation if images else UPRIGHT
-        return replace(clip.pixels, repeatable=clip.repeatable, orientation=orientation)
+        encoded = replace(clip.pixels, repeatable=clip.repeatable, orientation=orientation)
+        return self.completed(encoded, media, context)

@@ -3,10 +3,9 @@
 from abc import abstractmethod
 from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import cached_property
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from mmprep.errors import BadSample
@@ -91,10 +90,14 @@ class GemmaSpectrogram(Spectrogram):
     floor: float
 
     @cached_property
-    def _bank(self) -> tuple[torch.Tensor, torch.Tensor]:
+    def _bank(self) -> tuple[Any, Any]:
+        import torch
+
         return torch.hann_window(self.frame), torch.tensor(self.filters)
 
     def features(self, wave: Wave) -> tuple[NDArray[np.float16], int]:
+        import torch
+
         taper, filters = self._bank
         signal = torch.nn.functional.pad(torch.from_numpy(wave), (self.frame // 2, 0))
         # The processor asks for one sample more than a frame, and pads a sound to 128 samples.

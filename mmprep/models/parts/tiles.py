@@ -42,8 +42,7 @@ class _Tiled(MediaPart):
         names = ["pixels", *(tower.member for tower in self.layout.towers)]
         return dict(zip(names, self.squares, strict=True))
 
-    def encode(self, media: Media, context: Context) -> EncodedMedia:
-        encoded = super().encode(media, context)  # type: ignore[safe-super]
+    def completed(self, encoded: EncodedMedia, media: Media, context: Context) -> EncodedMedia:
         if not self.points:
             return encoded
         size, name = encoded.facts["source_size"], name_of(media)
