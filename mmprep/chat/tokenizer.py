@@ -137,8 +137,8 @@ class Tokenizer:
 
     def _may_be_typed(self, rows: Rows, literal: Sequence[CharRange]) -> bool:
         """Whether a control token lies on one of these ranges, which is seldom."""
-        controls = rows[self._is_control.take(rows[:, 0], mode="clip")].T.tolist()
-        _, starts, ends = controls
+        is_control = self._is_control.take(rows[:, 0], mode="clip")
+        _, starts, ends = rows.compress(is_control, axis=0).T.tolist()
         return any(bisect_right(ends, start) < bisect_left(starts, end) for start, end in literal)
 
     def _rows(self, text: str, as_text: bool = False) -> Rows:

@@ -4,6 +4,7 @@ import re
 import shlex
 from collections.abc import Collection, Sequence
 from dataclasses import replace
+from functools import reduce
 from itertools import pairwise
 from typing import Any
 
@@ -76,8 +77,8 @@ def expanded(
     """With each filler repeated to its run's length. Also gives each item's runs."""
     if not model.media:
         return tokens, []
-    ids = [part.layout.token_id for part in model.media.values()]
-    where = np.flatnonzero((tokens.ids[:, None] == ids).any(axis=1))
+    fillers = (tokens.ids == part.layout.token_id for part in model.media.values())
+    (where,) = reduce(np.logical_or, fillers).nonzero()
     runs = [run for item in encoded for run in item.runs]
     if len(where) != len(runs):
         raise BadSample(
@@ -126,7 +127,7 @@ def labels(
     for block in blocks:
         target[slice(*tokens.covering(*block))] = False
     target[0] = False  # In a pack, the previous document would be predicting it.
-    if not target.any():
+    if not np.count_nonzero(target):
         raise BadSample("no_target", "the answer is only the first token; put a prompt before it")
     return np.where(target, tokens.ids, IGNORE)
 

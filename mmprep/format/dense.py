@@ -5,8 +5,9 @@ Parts are read only by mmprep. As tar members, a short conversation would take f
 
 import math
 import struct
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -22,8 +23,6 @@ HEADER = struct.Struct("<4s6I")
 _CHECKED_FROM = 8
 _FIELDS = struct.Struct("<5I")
 _INT32 = np.dtype("<i4")
-_ONE, _IGNORE = np.array(1, _INT32), np.array(IGNORE, _INT32)
-"""As arrays, which numpy need not convert for each document."""
 
 
 class _Description(msgspec.Struct, omit_defaults=True):
@@ -36,24 +35,56 @@ class _Description(msgspec.Struct, omit_defaults=True):
 _encode, _decode = msgspec.json.Encoder().encode, msgspec.json.Decoder(_Description).decode
 
 
-class DenseRecord(NamedTuple):
-    meta: Meta
-    """It lists no `members`."""
-    tokens: dict[str, NDArray[np.int32]]
-    key: str
-    checksum: int
+TokenArrays = Mapping[str, NDArray[Any]]
+
+
+class DenseTokens(TokenArrays):
+    """A record's arrays by name, made of its rows only when one is asked for."""
+
+    def __init__(self, rows: NDArray[np.int32], axes: Mapping[str, tuple[int, ...]]) -> None:
+        self.rows, self.axes = rows, axes
+
+    @cached_property
+    def _arrays(self) -> TokenArrays:
+        ids, start = self.rows[0] >> 1, 1
+        arrays = {"input_ids": ids, "labels": np.where(self.rows[0] & 1, ids, IGNORE)}
+        for name, axes in self.axes.items():
+            arrays[name] = self.rows[start : (start := start + math.prod(axes))].reshape(*axes, -1)
+        return arrays
+
+    def __getitem__(self, name: str) -> NDArray[Any]:
+        return self._arrays[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._arrays)
+
+    def __len__(self) -> int:
+        return 2 + len(self.axes)
+
+
+def length_of(tokens: TokenArrays) -> int:
+    return int(tokens.rows.shape[1]) if type(tokens) is DenseTokens else len(tokens["input_ids"])
+
+
+def concatenated(documents: Sequence[TokenArrays]) -> TokenArrays:
+    """Their arrays end to end. For short documents, one step is far quicker than one for each."""
+    first = documents[0]
+    if type(first) is DenseTokens:
+        order = list(first.axes)
+        rows = [d.rows for d in documents if type(d) is DenseTokens and list(d.axes) == order]
+        if len(rows) == len(documents):
+            return DenseTokens(np.concatenate(rows, axis=1), first.axes)
+    return {name: np.concatenate([d[name] for d in documents], axis=-1) for name in first}
 
 
 def record_key(part: int, row: int) -> str:
-    return f"{part:06d}-{row:06d}"
+    return "%06d-%06d" % (part, row)  # noqa: UP031 - twice as fast
 
 
-def dump_dense(
-    meta: Meta, tokens: Mapping[str, NDArray[Any]], part: int, row: int
-) -> tuple[bytes, int]:
+def dump_dense(meta: Meta, tokens: TokenArrays, part: int, row: int) -> tuple[bytes, int]:
     """Also gives its checksum. A label is its id or `IGNORE`, so it takes just the lowest bit."""
     ids, (document,) = tokens["input_ids"], meta.documents
-    values, axes = [ids + ids + (tokens["labels"] != _IGNORE)], {}
+    values, axes = [ids + ids + (tokens["labels"] != IGNORE)], {}
     for name, array in tokens.items():
         if name not in ("input_ids", "labels"):
             values.append(array)
@@ -66,21 +97,15 @@ def dump_dense(
     return MAGIC + checksum.to_bytes(4, "little") + checked, checksum
 
 
-def load_dense(data: storage.Bytes) -> DenseRecord | None:
-    """Given just its bytes. None if it is damaged."""
+def load_dense(data: storage.Bytes) -> tuple[Meta, DenseTokens, str, int] | None:
+    """Its description, tokens, key and checksum, given just its bytes. None if it is damaged."""
     try:
         magic, checksum, _, text, length, part, row = HEADER.unpack_from(data)
         if magic != MAGIC or storage.crc32(data[_CHECKED_FROM:]) != checksum:
             return None
         described = _decode(data[HEADER.size : HEADER.size + text])
-        values = np.frombuffer(data, _INT32, offset=HEADER.size + text)
-        marked, end = values[:length], length
-        ids = marked >> _ONE
-        tokens = {"input_ids": ids, "labels": np.where(marked & _ONE, ids, _IGNORE)}
-        for name, axes in described.arrays.items():
-            start, end = end, end + math.prod(axes) * length
-            tokens[name] = values[start:end].reshape(*axes, length)
+        rows = np.frombuffer(data, _INT32, -1, HEADER.size + text).reshape(-1, length)
     except (struct.error, ValueError):  # Also msgspec's errors.
         return None
     meta = Meta([described.document], described.media, {})
-    return DenseRecord(meta, tokens, record_key(part, row), checksum)
+    return meta, DenseTokens(rows, described.arrays), record_key(part, row), checksum

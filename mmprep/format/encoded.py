@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from mmprep import storage
 from mmprep.errors import RunError
-from mmprep.format.dense import SUFFIX, dump_dense, load_dense, record_key
+from mmprep.format.dense import SUFFIX, TokenArrays, dump_dense, load_dense, record_key
 from mmprep.format.item_measures import ItemMeasures
 from mmprep.format.manifest import REMAKE, File, digest, read_listed
 from mmprep.format.media_store import KEY_SIZE
@@ -83,7 +83,7 @@ class EncodedDocument:
     """One record of an encoded part, while it is still in memory."""
 
     meta: Meta
-    tokens: Mapping[str, NDArray[Any]]
+    tokens: TokenArrays
     tensors: list[ArrayMember]
     """Its media, if it was encoded without a media store. Only one without can be written."""
     length: int
@@ -112,13 +112,13 @@ class EncodedDocument:
     @classmethod
     def again(cls, data: memoryview, row: Mapping[str, Any], origin: Origin) -> Self:
         """From an earlier record and its row of the index. The sample may have a new place."""
-        record = load_dense(data)
-        if record is None or record.checksum != row["checksum"]:
+        if (record := load_dense(data)) is None or record[3] != row["checksum"]:
             raise RunError("it is damaged, or another record lies in its place")
-        document = record.meta.documents[0]
+        meta, tokens, *_ = record
+        document = meta.documents[0]
         document.id, document.source, document.record = origin.id, origin.source, origin.record
         document.group = document.group and _group(origin)
-        return cls(record.meta, record.tokens, [], row["length"], row["targets"])
+        return cls(meta, tokens, [], row["length"], row["targets"])
 
     def write(self, out: storage.Writer, part: int, row: int, identity: int | None) -> IndexRow:
         assert not self.tensors
@@ -188,7 +188,7 @@ def part_number(name: str) -> int:
 def require_own(record: Record) -> None:
     """Refuses a record whose key shows that another part was copied over its own."""
     part, dash, _ = record.key.partition("-")
-    if dash and not record.path[:-4].endswith(f"part-{part}"):
+    if dash and not record.path.endswith(f"-{part}", 0, -len(SUFFIX)):
         raise RunError(f"{record.path} was replaced: it holds the key {record.key}; {REMAKE}")
 
 

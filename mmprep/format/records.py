@@ -192,7 +192,7 @@ def members_of(meta: Meta) -> Iterator[Member]:
         yield from item.members.values()
 
 
-@dataclass(frozen=True)
+@dataclass
 class Record:
     """An encoded document or a pack, and where its members lie."""
 
@@ -201,7 +201,7 @@ class Record:
     meta: Meta
     offsets: dict[str, int]
     """By member file, from the record's first byte, as if it held all its media."""
-    tokens: dict[str, NDArray[np.int32]] = field(default_factory=dict)
+    tokens: dense.TokenArrays = field(default_factory=dict)
     """Its token arrays, if `read` or `load` gave it."""
     key: str = ""
     checksum: int = 0
@@ -223,9 +223,10 @@ class Record:
             offsets = _offsets(meta, 0) if meta.media else {}
             return cls(path, offset, meta, offsets, tokens, key, checksum)
         record = cls.parse(data := memoryview(data), path, offset)
-        for name, member in record.meta.members.items():
-            values = np.frombuffer(data[record.values(member)], "<i4")
-            record.tokens[name] = values.reshape(member.shape)
+        record.tokens = {
+            name: np.frombuffer(data[record.values(member)], "<i4").reshape(member.shape)
+            for name, member in record.meta.members.items()
+        }
         return record
 
     @classmethod

@@ -27,7 +27,7 @@ KINDS = ("text", "media", "target", "padding")
 TEXT, MEDIA, TARGET, PADDING = range(4)
 
 
-@dataclass(frozen=True)
+@dataclass
 class InspectedPack(Record):
     """A pack, or an encoded sample as a pack of one."""
 

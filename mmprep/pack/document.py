@@ -7,6 +7,7 @@ from typing import Self
 import numpy as np
 from msgspec import structs
 
+from mmprep.format.dense import length_of
 from mmprep.format.meta import IGNORE, MediaItem, Span, TurnSpans, vision_patches
 from mmprep.format.model import ModelInfo
 from mmprep.format.records import Record
@@ -21,7 +22,7 @@ class StoredDocument(Record):
 
     @property
     def length(self) -> int:
-        return len(self.tokens["input_ids"])
+        return length_of(self.tokens)
 
     @property
     def targets(self) -> int:

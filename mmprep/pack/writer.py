@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from mmprep import storage
 from mmprep.errors import RunError
+from mmprep.format.dense import concatenated
 from mmprep.format.media_store import MediaFinder, key_in_part
 from mmprep.format.meta import MediaItem, Meta
 from mmprep.format.model import POSITIONS, ModelInfo
@@ -59,13 +60,14 @@ def _token_arrays(
     positions = np.arange(size) - starts.repeat(padded)
     is_padding = positions >= lengths.repeat(padded)
     real, padding = np.flatnonzero(~is_padding), np.flatnonzero(is_padding)
+    joined = concatenated([sample.tokens for sample in samples])
     arrays: dict[str, NDArray[np.integer]] = {}
     for array in model.row_arrays:
         if array == POSITIONS:
             arrays[array.name] = positions
             continue
         row = arrays[array.name] = np.full(array.shape(size), array.padding or 0, np.int32)
-        values = np.concatenate([sample.tokens[array.name] for sample in samples], axis=-1)
+        values = joined[array.name]
         for into, given in zip(row.reshape(-1, size), values.reshape(-1, len(real)), strict=True):
             into[real] = given
         if array.padding is None:

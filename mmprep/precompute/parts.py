@@ -269,7 +269,7 @@ class PartPrecomputer:
     ) -> Pack:
         """Of one document, with just these items."""
         length = np.array([len(record.tokens["input_ids"])], np.int32)
-        tokens = record.tokens | {"seqlens": length, "padded_seqlens": length}
+        tokens = {**record.tokens, "seqlens": length, "padded_seqlens": length}
         tokens["position_ids"] = np.arange(length[0], dtype=np.int32)
         # A reference's log-probability has no weights.
         document = structs.replace(record.meta.documents[0], turns=[], loss_weight=None)

@@ -83,7 +83,7 @@ class DenseWalk(Walk):
                 return
             where = dense.record_key(*place), offset, size, size
             if record := dense.load_dense(header + self._read(size - len(header))):
-                yield WalkedRecord(*where, record.meta, record.tokens, [])
+                yield WalkedRecord(*where, record[0], dict(record[1]), [])
             else:
                 yield WalkedRecord(*where, None, None, ["fails its checksum"])
 
