@@ -1,6 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# mmprep with its own dependencies; and with all that the tests need too.
+BASE := $(VENV)/.base
 READY := $(VENV)/.ready
 RECIPES := llava vila longvu qwen2.5-vl internvl nemo-qwen2-vl mindspeed-internvl audio-flamingo-3 vace
 
@@ -8,10 +10,10 @@ RECIPES := llava vila longvu qwen2.5-vl internvl nemo-qwen2-vl mindspeed-internv
 
 install: $(READY)
 
-$(READY): pyproject.toml constraints.txt
+$(BASE) $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
-	touch $@
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.$(if $(filter $(READY),$@),[dev])'
+	touch $(BASE) $@
 
 # One thread for each process, and freed memory is kept, since faulting it in again takes long.
 PYTEST := OMP_NUM_THREADS=1 MALLOC_MMAP_THRESHOLD_=33554432 MALLOC_TRIM_THRESHOLD_=1073741824 \
@@ -38,7 +40,7 @@ browser:
 			&& DEBIAN_FRONTEND=noninteractive apt-get -qq install --no-install-recommends chromium >/dev/null; } \
 		|| echo "chromium is not installed, so the report's test in a browser will be skipped"
 
-demo: $(READY)
+demo: $(BASE)
 	$(BIN)/python examples/make_demo_data.py out/demo/data
 	$(BIN)/mmprep run recipes/demo.yaml --overwrite
 	$(BIN)/mmprep inspect out/demo --pack 0
@@ -49,7 +51,7 @@ fuzz: $(READY)
 
 # make NAME DATA=FOLDER [MODEL=NAME_OR_FOLDER] [OUT=FOLDER] [FLAGS=--dry-run]
 # A recipe takes paths from its own folder, so those given here are made absolute.
-$(RECIPES): $(READY)
+$(RECIPES): $(BASE)
 	@[ -n "$$DATA" ] || { echo "give DATA=FOLDER, laid out as recipes/$@.yaml says" >&2; exit 2; }
 	@full() { case "$$1" in "" | /* | "~"* | *://*) printf %s "$$1" ;; *) printf %s "$$PWD/$$1" ;; esac; }; \
 		if [ -d "$$MODEL" ]; then MODEL="$$(full "$$MODEL")"; fi; \
@@ -61,6 +63,7 @@ schema: $(READY)
 	$(BIN)/python -m mmprep schema > recipes/schema.json
 	$(BIN)/python -m tools.keywords > mmprep/keywords.py
 	$(BIN)/ruff format --quiet mmprep/keywords.py
+	$(BIN)/python -m tools.commands > docs/reference/commands.md
 
 # make bench DATA=FOLDER [ONLY="images text"] [SCALE=0.1]; docs/performance.md has the method.
 # The peers lie apart, since transformers and datasets change decoders where they find torchcodec.

@@ -1,6 +1,6 @@
 # yaml-language-server: $schema=schema.json
 # What `make demo` runs, on the data that examples/make_demo_data.py draws.
-# Paths are relative to this file. docs/recipes.md explains the keys.
+# Paths are relative to this file. docs/reference/recipes.md explains the keys.
 output: ../out/demo
 model: HuggingFaceTB/SmolVLM-256M-Instruct
 max_tiles: 1

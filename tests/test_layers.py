@@ -1,4 +1,4 @@
-"""Imports point down the list of layers in docs/architecture.md."""
+"""Imports point down the list of layers in docs/contributing.md."""
 
 import ast
 import re

@@ -4,15 +4,18 @@ Each page runs from top to bottom in a folder of its own, with a little data und
 the pages use. A folder named like SmolVLM holds its processor and a tiny random model.
 """
 
+import ast
 import copy
 import json
 import os
 import re
+import runpy
 import shutil
 import subprocess
 import zipfile
 from functools import cache
 from pathlib import Path
+from typing import get_args
 
 import jsonschema
 import pytest
@@ -24,6 +27,7 @@ from typer.testing import CliRunner
 
 import mmprep
 from mmprep.cli.app import app
+from mmprep.errors import Reason
 from mmprep.jobs.options import RunOptions
 from mmprep.models import load
 from mmprep.recipe.schema import recipe_schema
@@ -31,17 +35,22 @@ from tests.support import manual
 from tests.support.checkpoints import SMOLVLM
 from tests.support.media import write_image, write_sound, write_video
 from tests.support.pipeline import ROOT, chat, encode, ingest, pack, write_jsonl
+from tools import commands as commands_page
 
 ONLY_PARSED = {
     r"^(pip|sbatch|torchrun|ray|make|hf|eval) ": "it needs an index, a cluster or the checkout",
-    r"^python examples/": "tests of their own run the examples",
     r"s3://|hf://|--engine ray": "tests of their own run these against local servers",
     r"--token-budget 2_000_000_000": "it needs a large corpus",
     r"mmprep\.trainers\.|^swift ": "tests of their own run the adapters",
     r"sp_group": "it needs several processes",
     r"--install-completion": "it writes into the home folder",
 }
-SCALED_DOWN = {'"cuda"': '"cpu"', r"--seq-len \d{4,}": "--seq-len 512", r"tokens=64": "tokens=2"}
+SCALED_DOWN = {
+    '"cuda"': '"cpu"',
+    r"--seq-len \d{4,}": "--seq-len 512",
+    r"tokens=\d\d": "tokens=2",
+    r"range\(40\)": "range(10)",
+}
 OTHER_PROGRAMS_FLAGS = {"--sequence-parallel"}
 """Those in prose. The commands of other programs, and the scripts, show the rest."""
 
@@ -92,8 +101,6 @@ def prepared(tmp_path_factory, standin, in_this_process):
     write_video(folder / "v.mp4", frames=9)
     speech = {"audio_filepath": write_sound(folder / "a.wav"), "text": "Ein Ton."}
     write_jsonl(folder / "speech.jsonl", [speech])
-    write_jsonl(folder / "videos.jsonl", [{"video": "v.mp4", "cap": "A blur."}])
-    (folder / "data.txt").write_text(".,videos.jsonl\n")
     coco = {
         "images": [{"id": 1, "file_name": "1.png"}],
         "annotations": [{"image_id": 1, "caption": "A."}],
@@ -124,6 +131,8 @@ class Names(dict):
                 "run", per_device_train_batch_size=1, max_steps=1, use_cpu=True
             ),
             "pack": lambda: dataset()[0],
+            "dataset": dataset,
+            "held_out": lambda: mmprep.PackedDataset("shards", subset="validation"),
             "batch": lambda: mmprep.Collator(dataset(), mean="sample")(dataset()[0]),
         }
         super().__init__(
@@ -152,6 +161,8 @@ def run_command(variables, words):
     program, name, *arguments = [*words, ""] if len(words) == 1 else words
     if program == "mmprep" and manual.is_synopsis(words):
         assert set(manual.FLAG.findall(" ".join(words))) <= flags_of(commands()[name])
+    elif program == "python" and os.path.exists(name):
+        runpy.run_path(name, run_name="__main__")
     elif runs(" ".join(words)):
         assert program == "mmprep", "let it be run here, or list it in ONLY_PARSED"
         result = CliRunner().invoke(app, words[1:], env=variables, catch_exceptions=False)
@@ -177,7 +188,7 @@ def run_block(page, block, names):
             run_command(variables, words)
     elif block.language == "python":
         compiled = compile("\n" * (block.line - 1) + code, ROOT / page, "exec")
-        if runs(code):
+        if runs(code) and not block.name:
             exec(compiled, names)
     elif block.language == "yaml":
         values = yaml.safe_load(code) or {}
@@ -185,8 +196,9 @@ def run_block(page, block, names):
         jsonschema.Draft7Validator(recipe_schema()).validate(
             values if block.name else whole | values
         )
-        if block.name:
-            (Path.cwd() / block.name).write_text(code)
+    if block.name:
+        (path := Path(block.name.split()[0])).unlink(missing_ok=True)  # It may be a shared link.
+        path.write_text(code)
 
 
 @pytest.mark.slow
@@ -222,6 +234,19 @@ def test_its_links_lead_somewhere(page):
 
 def test_the_readme_lists_every_page():
     assert set(manual.PAGES[1:]) <= set(manual.links_of("README.md"))
+
+
+def test_the_page_of_commands_is_current():
+    assert manual.text_of("docs/reference/commands.md") == commands_page.page(), "run make schema"
+
+
+def test_troubleshooting_has_every_reason_and_quotes_real_messages():
+    quoted = set(re.findall(r"(?m)^\| `([^`]+)` \|", manual.text_of("docs/troubleshooting.md")))
+    assert quoted > set(get_args(Reason))
+    trees = (ast.parse(path.read_text()) for path in ROOT.glob("mmprep/**/*.py"))
+    nodes = (node for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Constant))
+    texts = "\n".join(str(node.value) for node in nodes)
+    assert [message for message in quoted if message not in texts] == []
 
 
 def test_the_flags_that_it_names_exist_and_it_names_them_all():

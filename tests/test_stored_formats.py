@@ -51,6 +51,13 @@ def test_a_media_store_and_the_shards_that_link_to_it(tmp_path):
     assert_trains_on_the_records(tmp_path / "shards", 1, pair=())
 
 
+def test_dense_parts_are_packed_beside_tars(tmp_path):
+    dense = STORED.with_name("dense-parts") / "encoded"
+    assert verify(str(dense), print)
+    assert pack([dense, WITH_A_STORE / "encoded"], tmp_path / "shards", seq_len=256).packs == 1
+    assert_trains_on_the_records(tmp_path / "shards", 2, pair=())
+
+
 def test_an_older_folder_is_updated_in_its_place(tmp_path):
     folder = shutil.copytree(STORED / "encoded", tmp_path / "encoded")
     settings = {"model": MODEL, "preset": "nemo-qwen2-vl", "max_pixels": 3136}

@@ -26,7 +26,7 @@ from tests.support import tiny
 from tests.support.sweep import Sweep
 
 ROOT = Path(__file__).parents[1]
-PAGE = ROOT / "docs" / "model-types.md"
+PAGE = ROOT / "docs" / "reference" / "model-types.md"
 
 
 def attempt(model_type: str, folder: Path, work: Path, update: bool) -> TriedType:

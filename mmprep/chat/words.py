@@ -29,6 +29,7 @@ _PATTERNS = {
 """Qwen's and Llama 3's. As in GPT-2's, no match holds a space after anything but white space."""
 _SPACE = "\u0120"
 """As byte-level vocabularies spell it."""
+_STOPS = ".,;:!?"
 _LONGEST = 32
 _MOST_WORDS = 300_000
 """They take about 50 MB."""
@@ -61,11 +62,11 @@ class _Untokenised(Exception):
 class _Remembered(dict[str, bytes]):
     """For each of a word's tokens: its id, its width, and how far its end is from the last one."""
 
-    def __init__(self, tokenise: Callable[[str], list[int]]) -> None:
-        self._tokenise = tokenise
+    def __init__(self, steps: Callable[[str], bytes]) -> None:
+        self._steps = steps
 
     def __missing__(self, word: str) -> bytes:
-        steps = array("i", self._tokenise(word)).tobytes()
+        steps = self._steps(word)
         if len(self) >= _MOST_WORDS:
             self.clear()
         if len(word) <= _LONGEST:
@@ -79,7 +80,7 @@ class WordCache:
         added = backend.get_added_tokens_decoder().values()
         tags = [re.escape(t.content[1:]) for t in added if t.content[0] == "<" and not t.normalized]
         self._tags = re.compile(f"(<(?:{'|'.join(tags) or '(?!)'}))")
-        self._letters_are_plain = not any(token.content.isalpha() for token in added)
+        self._letters_are_plain = not any(t.content.rstrip(_STOPS).isalpha() for t in added)
         self._tokenize = backend.model.tokenize
         self._first = _Remembered(self._steps).__getitem__
         self._after_space = _Remembered(self._steps_after_space).__getitem__
@@ -100,7 +101,7 @@ class WordCache:
         rows[:, 1] = ends - rows[:, 1]
         return rows
 
-    def _steps(self, text: str) -> list[int]:
+    def _steps(self, text: str) -> bytes:
         self._backend.encode_special_tokens = False
         found, steps, last = self._backend.encode(text, add_special_tokens=False), list[int](), 0
         for token, (start, end) in zip(found.ids, found.offsets, strict=True):
@@ -108,14 +109,17 @@ class WordCache:
             last = end
         if last != len(text):
             raise _Untokenised
-        return steps
+        return array("i", steps).tobytes()
 
-    def _steps_after_space(self, word: str) -> list[int]:
-        """No pattern splits a space and ASCII letters, so the model can be asked directly."""
-        if self._letters_are_plain and word.isascii() and word.isalpha():
-            steps = list[int]()
-            for token in self._tokenize(_SPACE + word):
-                steps += token.id, (width := len(token.value)), width
-            if sum(steps[1::3]) == len(word) + 1:
-                return steps
+    def _steps_after_space(self, word: str) -> bytes:
+        """Every pattern keeps a space and ASCII letters together, and parts them from a stop."""
+        if self._letters_are_plain and word.isascii():
+            if word.isalpha():
+                steps = list[int]()
+                for token in self._tokenize(_SPACE + word):
+                    steps += token.id, (width := len(token.value)), width
+                if sum(steps[1::3]) == len(word) + 1:
+                    return array("i", steps).tobytes()
+            elif word[:-1].isalpha() and word[-1] in _STOPS:
+                return self._after_space(word[:-1]) + self._first(word[-1])
         return self._steps(" " + word)

@@ -69,7 +69,7 @@ def ingest(
     files: Annotated[
         list[str],
         typer.Argument(
-            help="Annotations: JSON, JSON Lines, CSV, TSV, Parquet, text or tars, as "
+            help="Annotations: JSON, JSON Lines, CSV, TSV, Parquet, Excel, text or tars, as "
             "files, folders, globs or URLs; - for a pipe."
         ),
     ],
@@ -126,8 +126,8 @@ def pack(
     folders: Annotated[
         list[str],
         typer.Argument(
-            help="Outputs of encode. DIR:3 uses each sample thrice, DIR:0.5 half; with "
-            "--token-budget, weights are shares of it. NAME=DIR names one."
+            help="Outputs of encode, each as DIR, DIR:WEIGHT or NAME=DIR:WEIGHT. A weight of 3 "
+            "uses each sample three times, and 0.5 uses half of them."
         ),
     ],
     output: OutputOption,
@@ -137,6 +137,7 @@ def pack(
             default_factory=list,
             show_default=False,
             metavar="DIR",
+            rich_help_panel="Validation",
             help="An output of encode that goes whole into the validation shards. Repeatable.",
         ),
     ],
@@ -167,9 +168,9 @@ def export(
         typer.Option("--output", "-o", metavar="DIR", help="A new folder, or the trained model's."),
     ],
     source: Annotated[
-        str | None, typer.Option(help="The dataset to follow, if a mixture's differ.")
+        str | None, typer.Option(help="The dataset whose settings to save, if they differ.")
     ] = None,
-    model: Annotated[str | None, typer.Option(help="The checkpoint, if it moved.")] = None,
+    model: Annotated[str | None, typer.Option(help="The checkpoint, if it has moved.")] = None,
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Replace a processor that the folder has.")
     ] = False,
@@ -199,10 +200,10 @@ def verify(
         typer.Option(
             "--input",
             metavar="DIR",
-            help="For that, an earlier stage's output that lies elsewhere. Repeatable.",
+            help="An earlier stage's output that the comparison cannot find. Repeatable.",
         ),
     ] = None,
-    model: Annotated[str | None, typer.Option(help="For that, the checkpoint if it moved.")] = None,
+    model: Annotated[str | None, typer.Option(help="The checkpoint, if it has moved.")] = None,
 ) -> None:
     """Check every file, count and record of a stage's output. Exit 0 only if it is whole."""
     from mmprep.verify.command import verify

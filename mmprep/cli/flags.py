@@ -1,7 +1,7 @@
 """Settings classes as command-line flags, so that each name, type and default is written once."""
 
 import inspect
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import partial, wraps
 from types import NoneType
 from typing import Annotated, Any, Literal, get_args, get_origin
@@ -14,37 +14,66 @@ from mmprep.settings import Settings, flag
 
 Command = Callable[..., None]
 
-_SECTIONS = {
-    "subset": "Hub and saved datasets",
-    "media_root": "Finding media",
-    "format": "Reading records",
-    "fraction": "Selecting and replacing",
-    "min_pixels": "Media budgets",
-    "template": "Templates and targets",
-    "preset": "Composed models",
-    "box_format": "Boxes and points",
-    "image_as_video": "Video",
-    "generate": "Generation data",
-    "model": "Options",
-    "workers": "Running",
-    "plan": "Running",
+RUNNING = "Running"
+_USUAL = {
+    "IngestSettings": ("media_root", "column", "user", "limit"),
+    "EncodeSettings": ("model", "max_pixels", "max_tiles", "fps", "max_frames", "store", "limit"),
+    "PackSettings": ("seq_len", "overlong", "validation", "media"),
 }
-"""Each heading of the help, by the first of the fields that it gathers."""
+"""What most users need, which the help shows first."""
+_SECTIONS = {
+    "IngestSettings": {
+        "subset": "Hub and saved datasets",
+        "media_root": "Finding media",
+        "format": "Reading records",
+        "user": "Prompts and boxes",
+        "delimiter": "Reading files",
+        "fraction": "Selecting and replacing",
+    },
+    "EncodeSettings": {
+        "min_pixels": "Pixels and tiles",
+        "frame_sampling": "Video",
+        "max_windows": "Sound",
+        "template": "Templates and targets",
+        "processor_arg": "For some models",
+        "targets": "Templates and targets",
+        "preset": "Composed models",
+        "box_format": "Boxes and points",
+        "image_as_video": "Video",
+        "generate": "Generation data",
+        "model": "Options",
+    },
+    "PackSettings": {
+        "align": "Rows",
+        "token_budget": "Mixture",
+        "validation": "Validation",
+        "exclude_ids": "Leaving samples out",
+        "loss_weight": "Mixture",
+        "media": "Shards",
+    },
+    "RunOptions": {"workers": RUNNING},
+    "ArrayStep": {"plan": RUNNING},
+}
+"""The other headings of the help, each by the first of the fields that it gathers."""
+
+
+def sections_of(parameters: Iterable[Any]) -> dict[str, list[Any]]:
+    """A command's arguments and flags, under their headings."""
+    sections: dict[str, list[Any]] = {"Arguments": [], "Options": []}
+    for parameter in parameters:
+        usual = "Arguments" if parameter.param_type_name == "argument" else "Options"
+        title = getattr(parameter, "rich_help_panel", None) or usual
+        sections.setdefault(title, []).append(parameter)
+    return sections
 
 
 class Sectioned(TyperCommand):
     """Typer groups flags only with rich, which takes longer to import than all the rest."""
 
     def format_options(self, ctx: Any, formatter: Any) -> None:
-        sections: dict[str, list[tuple[str, str]]] = {"Arguments": [], "Options": []}
-        for parameter in self.get_params(ctx):
-            if record := parameter.get_help_record(ctx):
-                panel = getattr(parameter, "rich_help_panel", None)
-                usual = "Arguments" if parameter.param_type_name == "argument" else "Options"
-                sections.setdefault(panel or usual, []).append(record)
-        for title, records in sections.items():
+        for title, parameters in sections_of(self.get_params(ctx)).items():
             with formatter.section(title):
-                formatter.write_dl(records)
+                formatter.write_dl([parameter.get_help_record(ctx) for parameter in parameters])
 
 
 def with_flags(without: Collection[str] = ()) -> Callable[[Command], Command]:
@@ -75,9 +104,9 @@ def _with_flags(command: Command, without: Collection[str]) -> Command:
 
 
 def _flags(kind: type[Settings]) -> Iterator[inspect.Parameter]:
-    section = None
+    section, usual = None, _USUAL.get(kind.__name__, ())
     for field in msgspec.structs.fields(kind):
-        section = _SECTIONS.get(field.name, section)
+        section = _SECTIONS.get(kind.__name__, {}).get(field.name, section)
         name, value_type = flag(field.name), _bare(field.type)
         default = inspect.Parameter.empty if field.required else field.default
         if default is True:
@@ -85,7 +114,8 @@ def _flags(kind: type[Settings]) -> Iterator[inspect.Parameter]:
         elif default == ():
             default = None
         description = get_args(field.type)[-1].description
-        option = typer.Option(name, help=description, rich_help_panel=section)
+        panel = None if field.name in usual else section
+        option = typer.Option(name, help=description, rich_help_panel=panel)
         yield inspect.Parameter(
             field.name,
             inspect.Parameter.KEYWORD_ONLY,

@@ -45,7 +45,7 @@ def inspect(
         list[int] | None,
         typer.Option(help="For encoded samples, a row length to plan exactly. Repeatable."),
     ] = None,
-    align: Annotated[int, typer.Option(min=1, help="For those plans, pack's --align.")] = 1,
+    align: Annotated[int, typer.Option(min=1, help="The --align for those plans.")] = 1,
     ranks: Annotated[
         list[int] | None,
         typer.Option(min=2, help="For shards, show the waiting among so many ranks. Repeatable."),

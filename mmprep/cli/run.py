@@ -40,8 +40,8 @@ def run(
         bool,
         typer.Option(
             "--overwrite",
-            help="Replace the samples and encoded samples that are out of date; with "
-            "--retry-rejects, also those that lacked media. Shards are replaced without it.",
+            help="Replace samples and encoded samples that are out of date, and with "
+            "--retry-rejects those that lacked media. Shards are replaced even without this.",
         ),
     ] = False,
     allow_code: Annotated[

@@ -43,7 +43,7 @@ class EncodeSettings(_ForEither, frozen=True, kw_only=True):
     ]
     store: Annotated[
         Literal["decoded", "compact"],
-        Meta(description="Store pixels and mel frames, or each item's own bytes where smaller."),
+        Meta(description="`compact` keeps the files' own bytes, for the loader to decode."),
     ] = "decoded"
     seed: Annotated[
         int, Meta(ge=0, description="Seeds random choices, such as frames, points and the probe.")

@@ -25,7 +25,7 @@ _FIELDS = struct.Struct("<5I")
 _INT32 = np.dtype("<i4")
 
 
-class _Description(msgspec.Struct, omit_defaults=True):
+class _Description(msgspec.Struct, omit_defaults=True, gc=False):
     document: Document
     media: list[MediaItem] = []
     arrays: dict[str, tuple[int, ...]] = {}

@@ -27,7 +27,7 @@ class Member(Struct):
     crc32: int
 
 
-class TurnSpans(Struct, omit_defaults=True):
+class TurnSpans(Struct, omit_defaults=True, gc=False):
     role: str
     span: Span
     """The whole turn with its header. Turns follow each other without gaps."""
@@ -38,7 +38,7 @@ class TurnSpans(Struct, omit_defaults=True):
     """Multiplies the loss of the targets in its span. None stands for 1."""
 
 
-class Document(Struct, omit_defaults=True):
+class Document(Struct, omit_defaults=True, gc=False):
     id: str
     source: str
     record: int
@@ -135,7 +135,7 @@ def vision_patches(media: Iterable[MediaItem]) -> int:
     return sum(item.cost for item in media if item.kind in ("image", "video"))
 
 
-class Meta(Struct):
+class Meta(Struct, gc=False):
     documents: list[Document]
     media: list[MediaItem]
     members: dict[str, Member]

@@ -17,11 +17,11 @@ class IngestSettings(Settings, frozen=True, kw_only=True):
     ] = ()
     split: Annotated[
         tuple[str, ...],
-        Meta(description="Of a Hub or saved dataset: the split; by default train. Repeatable."),
+        Meta(description="A Hub or saved dataset's split; by default train. Repeatable."),
     ] = ()
     revision: Annotated[
         str | None,
-        Meta(description="Of a Hub dataset: the branch, tag or commit; by default main."),
+        Meta(description="A Hub dataset's branch, tag or commit; by default main."),
     ] = None
     media_root: Annotated[
         tuple[str, ...],
@@ -54,13 +54,13 @@ class IngestSettings(Settings, frozen=True, kw_only=True):
     ] = ()
     keep: Annotated[
         tuple[str, ...],
-        Meta(description="Of the unused fields, keep only this one as an extra. Repeatable."),
+        Meta(description="Keep only this unused field as an extra, and not all. Repeatable."),
     ] = ()
     ignore: Annotated[
         tuple[str, ...],
         Meta(
-            description="A key that is only metadata, although its name says that it could change "
-            "what is trained or shown. Repeatable."
+            description="Take this key for metadata, where it would otherwise reject the record "
+            "as an unread field. Repeatable."
         ),
     ] = ()
     placeholders: Annotated[
@@ -77,14 +77,14 @@ class IngestSettings(Settings, frozen=True, kw_only=True):
         str | None,
         Meta(description="The answer, from columns: '{answer:letter}' or '{bbox:box(name)}'."),
     ] = None
-    seed: Annotated[int, Meta(ge=0, description="For the draws among several --user prompts.")] = 0
+    seed: Annotated[int, Meta(ge=0, description="Seeds the choice among --user prompts.")] = 0
     box_units: Annotated[
         Units | None,
-        Meta(description="Of boxes and points that do not state theirs; by default pixels."),
+        Meta(description="The units of boxes and points that state none; by default pixels."),
     ] = None
     box_layout: Annotated[
         BoxLayout | None,
-        Meta(description="Of boxes: corners (the default), COCO's xywh, or YOLO's cxcywh."),
+        Meta(description="What a box lists: corners (the default), COCO's xywh or YOLO's cxcywh."),
     ] = None
     delimiter: Annotated[
         Annotated[str, Meta(pattern=r'^([^"\r\n]|\\t)$')] | None,
@@ -93,7 +93,7 @@ class IngestSettings(Settings, frozen=True, kw_only=True):
         ),
     ] = None
     encoding: Annotated[
-        str | None, Meta(description="Of text files without a byte-order mark; by default UTF-8.")
+        str | None, Meta(description="The encoding of text files; by default UTF-8.")
     ] = None
     allow_pickle: Annotated[
         bool, Meta(description="Read pickle shards. Only plain data is loaded, never code.")

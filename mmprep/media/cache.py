@@ -37,6 +37,8 @@ from mmprep.sample import Media
 T = TypeVar("T")
 
 _DRAFT = "segment"
+_DESCRIPTION = 1 << 14
+"""Bytes. An entry of up to this size is probably a description, and will be read."""
 
 
 @dataclass(frozen=True)
@@ -95,6 +97,9 @@ class StoreCache:
             (key.decode(), source): (stock.segments[number], offset, size)
             for key, source, number, offset, size in stock.entries.tolist()
         }
+        for path, offset, size in self._stock.values():
+            if size <= _DESCRIPTION:
+                storage.expect(path, offset, size)
         self._sources = {source for _, source in self._stock}
         self._descriptions: dict[str, bytes] = {}
         """Those of this part."""

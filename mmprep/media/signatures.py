@@ -15,8 +15,8 @@ from mmprep.format.item_measures import BANDS, COLOUR_SIDE, ENVELOPE, SIDE
 SOUND_SECONDS = 10
 """A signature covers so much of a sound, from its start."""
 
-LEAST_SIDE = 3 * SIDE
-"""Of a smaller scale of a picture that gives nearly its signature."""
+LEAST_SIDE = 5 * SIDE
+"""Of a scale that gives nearly a picture's signature. At less, copies of forms are missed."""
 
 _WIDE = 4 * SIDE
 _YCC = np.array([[0.299, 0.587, 0.114], [-0.169, -0.331, 0.5], [0.5, -0.419, -0.081]], np.float32)

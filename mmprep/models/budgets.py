@@ -20,10 +20,10 @@ _FrameCount = Annotated[int, Meta(ge=1, le=1_000_000)] | None
 class Budgets(Settings, frozen=True, kw_only=True):
     """None means the checkpoint's or the preset's own."""
 
-    min_pixels: Annotated[Count, Meta(description="Least pixels of an image in patches.")] = None
-    max_pixels: Annotated[Count, Meta(description="Most pixels of an image in patches.")] = None
-    video_min_pixels: Annotated[Count, Meta(description="Least pixels of a frame.")] = None
-    video_max_pixels: Annotated[Count, Meta(description="Most pixels of a frame.")] = None
+    min_pixels: Annotated[Count, Meta(description="Least area of an image, in pixels.")] = None
+    max_pixels: Annotated[Count, Meta(description="Largest area of an image, in pixels.")] = None
+    video_min_pixels: Annotated[Count, Meta(description="Least area of a video frame.")] = None
+    video_max_pixels: Annotated[Count, Meta(description="Largest area of a video frame.")] = None
     total_pixels: Annotated[
         Count, Meta(description="Most pixels of a sample, shared by its images and videos.")
     ] = None
@@ -57,11 +57,11 @@ class Budgets(Settings, frozen=True, kw_only=True):
     ] = None
     audio_level: Annotated[
         Literal["keep", "peak", "peak-int16"] | None,
-        Meta(description="Scale each sound to a peak of 1, and also round it to 16 bits."),
+        Meta(description="`peak` scales each sound to a peak of 1; `peak-int16` also rounds it."),
     ] = None
     audio_channel: Annotated[
         Literal["mean", "first", "first-unless-mp3"] | None,
-        Meta(description="What is heard of several channels, unless a record has a `channel`."),
+        Meta(description="Which channels are heard, unless a record has a `channel`."),
     ] = None
 
     def given(self) -> list[str]:

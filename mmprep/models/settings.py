@@ -73,9 +73,8 @@ class ModelSettings(Budgets, frozen=True, kw_only=True):
     targets: Annotated[
         Literal["answers", "last", "all", "original", "after-media", "with-newline", "none"],
         Meta(
-            description="Train on every answer, the last, all text, as the template's source, of "
-            "a document only on the text that follows media, or as TRL and ms-swift also on the "
-            "newline after each answer. With none, samples are prompts for reinforcement learning."
+            description="Which tokens are trained on. `with-newline` does as TRL and ms-swift, and "
+            "`none` makes prompts for reinforcement learning."
         ),
     ] = "answers"
     split_answers: Annotated[
@@ -87,7 +86,7 @@ class ModelSettings(Budgets, frozen=True, kw_only=True):
     ] = False
     page_images: Annotated[
         Annotated[int, Meta(ge=0, le=1_000_000)] | None,
-        Meta(description="Keep only the first N images of a document. 0 keeps only its text."),
+        Meta(description="Keep only the first N images of a page. 0 keeps only its text."),
     ] = None
     caption_as_answer: Annotated[
         bool, Meta(description="Render a caption through the template, as the answer to its media.")
@@ -118,7 +117,7 @@ class ModelSettings(Budgets, frozen=True, kw_only=True):
     speech_tower: Annotated[
         _Name | None,
         PATH,
-        Meta(description="Likewise, for the sounds that records list as speech."),
+        Meta(description="Compose with this encoder for the sounds that records list as speech."),
     ] = None
     image_mode: Annotated[
         Literal["own", "stretch", "pad", "tiles", "s2", "smart"] | None,

@@ -123,7 +123,7 @@ def hold_out(
     notes: Counter[str],
     copies: Copies = tuple,
 ) -> Ints:
-    """Whether each sample is held out: if its family's lot is below its input's share."""
+    """Whether each sample is held out: if its group's lot is below its input's share."""
     trained = {
         n: source for n, source in enumerate(inputs) if source.weight and not source.held_out
     }
@@ -137,19 +137,19 @@ def hold_out(
     if not any(numbers and share for numbers, share in pools):
         return catalogue.samples_of([])
 
-    family = _families(catalogue, links(catalogue, inputs, values, copies))
-    held, barred = np.zeros((2, family.max() + 1), bool)
+    group = _groups(catalogue, links(catalogue, inputs, values, copies))
+    held, barred = np.zeros((2, group.max() + 1), bool)
     barred[
-        family[catalogue.samples_of([n for numbers, share in pools if not share for n in numbers])]
+        group[catalogue.samples_of([n for numbers, share in pools if not share for n in numbers])]
     ] = 1
-    lots = _lots(catalogue, family, values, settings.seed)
+    lots = _lots(catalogue, group, values, settings.seed)
     for numbers, share in pools:
         if not (numbers and share):
             continue
-        sizes = np.bincount(family[catalogue.samples_of(numbers)], minlength=len(held))
+        sizes = np.bincount(group[catalogue.samples_of(numbers)], minlength=len(held))
         eligible = (sizes > 0) & (sizes <= max(1, round(share * sizes.sum()))) & ~barred
         drawn = eligible & (lots < share)
-        # By chance, a few families may all fall on one side.
+        # By chance, a few groups may all fall on one side.
         if eligible.any() and not sizes[held | drawn].any():
             drawn[np.where(eligible, lots, 1).argmin()] = True
         elif drawn.sum() == np.count_nonzero(sizes) > 1:
@@ -164,7 +164,7 @@ def hold_out(
                 f"--validation is {share:g}, as linked samples go together; --seed draws again"
             )
             notes[note] += count
-    result: Ints = held[family] & catalogue.samples_of(list(trained))
+    result: Ints = held[group] & catalogue.samples_of(list(trained))
     edges = catalogue.source_starts
     for number in (n for numbers, share in pools if share for n in numbers):
         if not result[edges[number] : edges[number + 1]].any():
@@ -174,19 +174,19 @@ def hold_out(
 
 
 def _lots(
-    catalogue: Catalogue, family: Ints, values: Sequence[Links], seed: int
+    catalogue: Catalogue, group: Ints, values: Sequence[Links], seed: int
 ) -> NDArray[np.float64]:
-    """For each family a number from 0 to below 1, which no sample outside it can change.
+    """For each group a number from 0 to below 1, which no sample outside it can change.
 
-    It is drawn from the family's least value of a field, or else from its least identity. So a
+    It is drawn from the group's least value of a field, or else from its least identity. So a
     patient or an image keeps its side when it gains samples.
     """
     starts = catalogue.starts(SAMPLE)[:-1]
-    keys = np.full(family.max() + 1, np.iinfo(np.uint64).max, np.uint64)
+    keys = np.full(group.max() + 1, np.iinfo(np.uint64).max, np.uint64)
     identities = np.concatenate(list(_identities(catalogue)))[starts]
-    np.minimum.at(keys, family, identities.astype(np.uint64) | np.uint64(1 << 63))
+    np.minimum.at(keys, group, identities.astype(np.uint64) | np.uint64(1 << 63))
     for documents, hashes in values:
-        np.minimum.at(keys, family[np.searchsorted(starts, documents)], hashes >> np.uint64(1))
+        np.minimum.at(keys, group[np.searchsorted(starts, documents)], hashes >> np.uint64(1))
     keys ^= np.uint64(int(digest(seed)[:16], 16))
     for _ in range(3):
         keys *= _ODD
@@ -208,9 +208,9 @@ def _identities(catalogue: Catalogue) -> Iterator[Ints]:
 
 
 def _nothing_held(share: float, names: Sequence[str], sizes: Ints) -> SettingsError:
-    why = "each such family reaches into an input with a share of 0; give that one a share"
+    why = "each such group reaches into an input with a share of 0; give that one a share"
     if sizes.any():
-        why = f"the smallest such family has {sizes[sizes > 0].min():,}; raise it"
+        why = f"the smallest such group has {sizes[sizes > 0].min():,}; raise it"
     return SettingsError(
         f"--validation {share:g} holds out nothing of {', '.join(names)}: samples that share "
         f"media, a record or a value of --validation-by stay together, and {why}. Copies count as "
@@ -238,7 +238,7 @@ def overlapping(
     return result
 
 
-def _families(catalogue: Catalogue, linked: Links) -> Ints:
+def _groups(catalogue: Catalogue, linked: Links) -> Ints:
     """A number for each sample, equal for those that a chain of shared keys links."""
     documents, keys = linked
     del linked
@@ -246,6 +246,6 @@ def _families(catalogue: Catalogue, linked: Links) -> Ints:
     keys, documents = keys[order], documents[order]
     same = np.flatnonzero(keys[1:] == keys[:-1])
     # The documents of a pair share their record, so the first stands for both.
-    family = components(int(catalogue.part_starts[-1]), documents[same], documents[same + 1])
-    result: Ints = family[catalogue.starts(SAMPLE)[:-1]]
+    group = components(int(catalogue.part_starts[-1]), documents[same], documents[same + 1])
+    result: Ints = group[catalogue.starts(SAMPLE)[:-1]]
     return result

@@ -47,11 +47,13 @@ class PackSettings(Settings, frozen=True, kw_only=True):
     ] = 0.0
     validation_by: Annotated[
         Annotated[str, Meta(min_length=1)] | None,
-        Meta(description="A field. Samples with one value of it stay on one side of the split."),
+        Meta(
+            description="Keep samples with the same value in this field on one side of the split."
+        ),
     ] = None
     overlap: Annotated[
         Literal["drop", "keep"],
-        Meta(description="For a training sample whose media or record is in a held-out set too."),
+        Meta(description="What to do with training samples that overlap a held-out set."),
     ] = "drop"
     exclude_ids: Annotated[
         tuple[str, ...],

@@ -26,7 +26,7 @@ class PrecomputeSettings(Settings, frozen=True, kw_only=True):
     ] = "auto"
     dtype: Annotated[
         Literal["auto", "float32", "bfloat16", "float16"],
-        Meta(description="To compute and store in; auto is the checkpoint's."),
+        Meta(description="The type to compute and store in; auto is the checkpoint's."),
     ] = "auto"
 
     @property

@@ -17,7 +17,7 @@ from mmprep.stream.pack import Pack
 
 _PER_DOCUMENT = (
     "give Collator per_document=True and build the loss on mmprep.document_logprobs, as "
-    "docs/post-training.md shows"
+    "docs/guides/post-training.md shows"
 )
 _UNFIT = {
     "rejected": "preference pairs, and plain training would learn their rejected answers; use "

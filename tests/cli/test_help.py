@@ -21,9 +21,10 @@ def test_the_help_of_encode_comes_in_short_sections():
     flags = [re.findall(r"(?m)^  (?:-o, )?(--[\w-]+)", part) for part in parts[1::2]]
     sections = dict(zip(parts[::2], flags, strict=True))
     assert sections["Options"][:2] == ["--output", "--model"]
-    assert "--fps" in sections["Media budgets"]
+    assert {"--max-tiles", "--fps"} <= set(sections["Options"])
+    assert "--snap-frames" in sections["Video"]
     assert "--overwrite" in sections["Running"]
-    assert max(map(len, flags)) <= 20
+    assert max(map(len, flags)) <= 14
 
 
 def test_bash_completes_commands_flags_and_choices(tmp_path):

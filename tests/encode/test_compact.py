@@ -3,13 +3,24 @@
 import shutil
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 import torch
+from PIL import Image
 from torch.utils.data import DataLoader
 
 from mmprep import Collator, PackedDataset
-from tests.support.media import write_compressed_sound, write_image, write_sound, write_video
-from tests.support.pipeline import chat, encode, ingest, pack, read_stored, write_jsonl
+from mmprep.models.parts import planned
+from mmprep.pack.curate.distance import distances
+from tests.support.lookalikes import chart, form, screenshot
+from tests.support.media import (
+    picture,
+    write_compressed_sound,
+    write_image,
+    write_sound,
+    write_video,
+)
+from tests.support.pipeline import chat, encode, ingest, pack, read_stored, rejects, write_jsonl
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOWERS = ["google/siglip-base-patch16-224", "facebook/dinov2-small"]
@@ -129,3 +140,38 @@ def test_an_item_stays_decoded_if_that_is_smaller_or_its_video_is_long(media, st
     assert (media / "long.mp4").stat().st_size < 50_000
     encodings, _ = both_stores(tmp_path, records, model=standin("qwen2_5_vl").path, **settings)
     assert encodings == ["decoded"] * 3
+
+
+def test_jpegs_are_checked_and_measured_without_being_resized(standin, tmp_path, monkeypatch):
+    def saved(name, image):
+        image.convert("RGB").save(tmp_path / name, quality=95)
+        return tmp_path / name
+
+    speck = Image.new("L", (800, 800), 255)
+    speck.putpixel((9, 9), 200)
+    pages = [form(0), chart(1), screenshot(2), picture(1601, 803), picture(201, 199), speck]
+    files = [saved(f"{number}.jpg", page) for number, page in enumerate(pages)]
+    files += [saved("white.jpg", Image.new("L", (800, 800), 255)), saved("a.png", form(3))]
+    data = bytearray(files[3].read_bytes())
+    (short := tmp_path / "short.jpg").write_bytes(data[: len(data) * 9 // 10])
+    data[len(data) // 2 : len(data) // 2 + 2] = b"\xff\xd9"
+    (torn := tmp_path / "torn.jpg").write_bytes(data)
+    records = [chat([("image", file)], "a") for file in [*files, short, torn]]
+    ingest(write_jsonl(tmp_path / "data.jsonl", records), tmp_path / "samples")
+
+    def measured(store):
+        encode(
+            tmp_path / "samples", tmp_path / store, model=standin("qwen2_5_vl").path, store=store
+        )
+        assert [reject["record"] for reject in rejects(tmp_path / store)] == [9, 10]
+        table = pq.read_table(tmp_path / store / "measures" / "part-000000.parquet")
+        signatures = b"".join(row[0] for row in table["signature"].to_pylist())
+        others = table.drop_columns("signature").to_pylist()
+        return np.frombuffer(signatures, np.uint8).reshape(len(files), -1), others
+
+    whole, facts = measured("decoded")
+    monkeypatch.setattr(planned, "render", None)
+    small, same = measured("compact")
+    assert same == facts
+    assert [row["blank"] for row in same[5:7]] == [[False], [True]]
+    assert distances("image", whole, small, (np.full(len(files), np.nan),) * 2).max() < 0.4

@@ -103,10 +103,13 @@ def test_a_template_is_given_the_present_date():
 
 
 @pytest.mark.slow
-def test_transformers_is_not_imported_again(loads, standin):
-    load_encoder(EncodeSettings(model=(path := standin("qwen2_5_vl").path)))
+def test_compact_images_need_neither_transformers_nor_torch_again(loads, standin, tmp_path):
+    records = [chat([("image", write_image(tmp_path / "a.jpg", 400, 400))], "A.")]
+    settings = {"model": standin("idefics3").path, "store": "compact"}
+    first = contents(encoded(tmp_path, records, **settings))
     code = (
-        "import sys; from mmprep.encode.stage import EncodeSettings, load_encoder; "
-        f"load_encoder(EncodeSettings(model={path!r})); assert 'transformers' not in sys.modules"
+        "import sys; sys.modules.update(torch=None, transformers=None); from mmprep import api; "
+        f"api.encode('samples', 'again', engine='in-process', **{settings!r})"
     )
-    subprocess.run([sys.executable, "-c", code], check=True)
+    subprocess.run([sys.executable, "-c", code], check=True, cwd=tmp_path)
+    assert contents(tmp_path / "again") == first

@@ -4,11 +4,15 @@ import re
 import shutil
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 from mmprep.errors import RunError
+from mmprep.jobs import run as jobs
+from mmprep.media.image import ImageFile
 from tests.support.media import write_image
 from tests.support.pipeline import chat, encode, ingest, read_stored, write_jsonl
+from tests.support.tampering import faults
 
 
 @pytest.fixture
@@ -27,15 +31,31 @@ def test_a_limit_takes_the_first_samples_and_counts_the_others(run, tmp_path):
     assert (ids, counts.read, counts.unselected) == ([str(i) for i in range(27)], 50, 23)
 
 
+@pytest.mark.parametrize("reuse", [True, False])
+def test_what_the_probe_decodes_is_not_decoded_again(reuse, run, tmp_path, monkeypatch):
+    run()
+    unprobed = read_stored(tmp_path / "out")
+    shutil.rmtree(tmp_path / "out")
+    decoded, pixels = [], ImageFile.pixels
+    monkeypatch.setattr(ImageFile, "pixels", lambda image: decoded.append(1) or pixels(image))
+    monkeypatch.setattr(jobs, "_PROBED", 5)
+    run(reuse=reuse)
+    assert len(decoded) == 50
+    np.testing.assert_equal(read_stored(tmp_path / "out"), unprobed)
+    assert faults(tmp_path / "out")[0].startswith(f"{tmp_path / 'out'} is whole")
+    assert not (tmp_path / "out" / ".mmprep").exists()
+
+
 def test_a_disk_that_is_too_small_stops_the_run_before_it_writes(run, tmp_path, monkeypatch):
     disk = SimpleNamespace(total=10**9, free=10**7)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: disk)
     with pytest.raises(RunError, match=r"has 10\.0 MB free\. Add --store compact") as failure:
         run()
-    assert not list(tmp_path.glob("out/part-*"))
+    assert not [*tmp_path.glob("out/part-*"), *tmp_path.glob("out/media/*")]
     estimate = float(re.search(r"about ([\d.]+) MB", str(failure.value))[1])
     run(check_disk=False)
-    written = sum(path.stat().st_size for path in tmp_path.glob("out/**/*.[bt][ia][nr]"))
+    files = [*tmp_path.glob("out/*.bin"), *tmp_path.glob("out/media/*.tar")]
+    written = sum(path.stat().st_size for path in files)
     assert estimate * 1e6 == pytest.approx(written, rel=0.02)
     disk.free = 2 * 10**7
     assert run(overwrite=True).counts.kept == 50

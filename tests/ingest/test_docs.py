@@ -1,4 +1,4 @@
-"""Each example of docs/formats.md and prompts.md gives the turns shown below it."""
+"""Each example of docs/reference/records.md gives the turns shown below it."""
 
 import re
 import shlex
@@ -37,6 +37,7 @@ def test_every_dialect_has_an_example_and_every_key_is_named():
 
 def test_the_example_of_records_from_python_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/sources.md").read_text(), re.DOTALL)
+    page = (ROOT / "docs/reference/inputs.md").read_text()
+    (code,) = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
     exec(code, {})
     assert outline(printed("samples")[1])[1] == "assistant: All green."

@@ -60,7 +60,7 @@ def test_the_table_has_every_type_and_the_manual_has_the_table():
     passing = [name for name in tiny.MULTIMODAL if tried()[name].family]
     assert len(passing) >= 100
     table = CliRunner().invoke(app, ["models", "--markdown"]).stdout
-    assert table in (ROOT / "docs" / "model-types.md").read_text()
+    assert table in (ROOT / "docs" / "reference" / "model-types.md").read_text()
     lines = CliRunner().invoke(app, ["models", "--text"]).stdout
     assert re.search(r"^lfm2 +text +padded: recurrent$", lines, re.M)
     assert re.search(r"^llama +text +packed$", lines, re.M)

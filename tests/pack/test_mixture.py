@@ -79,7 +79,7 @@ def test_validation_shares_no_sample_repeat_or_media_with_training(tmp_path):
         assert not keys(train) & keys(held)
     counts = manifest.counts
     assert (counts.kept, counts.emitted, counts.validation) == (200, len(train), len(held))
-    assert len(held) in range(7, 71, 7), "families of seven, and never the logo's sixty"
+    assert len(held) in range(7, 71, 7), "groups of seven, and never the logo's sixty"
     assert manifest.validation.tokens == sum(len(d["labels"]) for d in held)
     assert len(PackedDataset(tmp_path / "out", subset="validation")) == manifest.validation.packs
 
@@ -91,7 +91,7 @@ def test_validation_shares_no_sample_repeat_or_media_with_training(tmp_path):
 
 def test_a_validation_split_that_cannot_be_made_is_refused(tmp_path):
     source = write_encoded(tmp_path / "in", [page(("logo", 1), 5)] * 10)
-    with pytest.raises(SettingsError, match="smallest such family has 10"):
+    with pytest.raises(SettingsError, match="smallest such group has 10"):
         pack(source, tmp_path / "out", seq_len=64, validation=0.2)
     with pytest.raises(SettingsError, match="nothing is left to train on"):
         pack(source, tmp_path / "out", seq_len=64, validation=0.99)

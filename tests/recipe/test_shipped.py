@@ -180,7 +180,7 @@ def test_its_target_passes_paths_on_from_the_working_directory(name, tmp_path):
     script.chmod(0o755)
 
     def make(*variables):
-        line = ["make", "-s", "-C", ROOT, name, f"BIN={tmp_path}", "READY=", *variables]
+        line = ["make", "-s", "-C", ROOT, name, f"BIN={tmp_path}", "BASE=", *variables]
         done = subprocess.run(line, capture_output=True, text=True, env={"PATH": "/usr/bin:/bin"})
         return re.sub(r"\nmake.*", "", done.stdout + done.stderr).strip()
 

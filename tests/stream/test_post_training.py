@@ -198,7 +198,7 @@ def test_an_update_follows_a_new_weight_and_keeps_the_roles(letters, tmp_path):
     ingest(write_jsonl(tmp_path / "data.jsonl", records), tmp_path / "samples", overwrite=True)
     manifest = encode(tmp_path / "samples", tmp_path / "encoded", model=letters, overwrite=True)
     assert manifest.roles == {"desirable": 1, "undesirable": 1}
-    assert manifest.requires == ["roles", "loss-weights"]
+    assert manifest.requires == ["dense-parts", "roles", "loss-weights"]
 
 
 def answer_logprob(own, messages):

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from tests.support.pipeline import ROOT
 
-PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in (ROOT / "docs").glob("*.md"))]
+PAGES = ["README.md", *sorted(str(path.relative_to(ROOT)) for path in ROOT.glob("docs/**/*.md"))]
 FLAG = re.compile(r"(?<![\w#-])--[a-z][\w-]*\w")
 _FENCE = re.compile(r"(?ms)^( *)```(\w*) *(.*?)\n(.*?)^\1```$")
 

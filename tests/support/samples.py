@@ -1,4 +1,4 @@
-"""The examples of docs/formats.md and prompts.md, and samples in the short form that they show."""
+"""The examples of docs/reference/records.md, and samples in the short form that they show."""
 
 import json
 import os
@@ -17,7 +17,7 @@ from mmprep.inspect.jsonl import records
 from mmprep.sample import Sample
 from tests.support.pipeline import ROOT, ingest
 
-PAGE = "".join((ROOT / "docs" / f"{name}.md").read_text() for name in ("formats", "prompts"))
+PAGE = (ROOT / "docs/reference/records.md").read_text()
 EXAMPLES = [
     (section.split()[0], *example)
     for section in re.split(r"\n##+ ", PAGE)

@@ -42,7 +42,7 @@ def _loads(source: str) -> Any:
 
 
 def _layouts(whole: Any) -> Iterator[list[Any]]:
-    """The records that docs/formats.md lets a JSON value stand for."""
+    """The records that the manual lets a JSON value stand for."""
     if isinstance(whole, list):
         yield whole
     elif isinstance(whole, dict):

@@ -38,7 +38,7 @@ def _opens_rows_of_media(
 ) -> bool:
     """Whether a row of several lines begins here, each of which looks like a row with its media.
 
-    docs/formats.md takes its quotes for stray ones, as it does if only the lines are as wide as
+    the manual takes its quotes for stray ones, as it does if only the lines are as wide as
     the header.
     """
     end = next((start for start in rows if start > line), end)

@@ -222,6 +222,6 @@ def test_ms_swift_objects():
 
 
 def test_no_recipe_key_means_one_thing_here_and_another_later():
-    shared = {"where", "dedup", "seed", "limit", "placeholders"}  # As docs/recipes.md explains.
+    shared = {"where", "dedup", "seed", "limit", "placeholders"}  # As the manual explains.
     later = {*EncodeSettings.__struct_fields__, *PackSettings.__struct_fields__}
     assert later.intersection(IngestSettings.__struct_fields__) == shared
