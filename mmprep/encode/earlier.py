@@ -59,19 +59,19 @@ def earlier_samples(supplies: Supplies, count: int) -> Iterator[EarlierSample | 
         start, size = run[0]["offset"], sum(row["head_size"] for row in run)
         data = memoryview(b"")
         with suppress(RunError, FileNotFoundError):
-            data = memoryview(storage.read_range(supplies.tars[run[0]["part"]], start, size))
+            data = memoryview(storage.read_range(supplies.paths[run[0]["part"]], start, size))
         return [data[row["offset"] - start :][: row["head_size"]] for row in run]
 
     @lru_cache(64)
     def group(part: int, number: int) -> pa.Table:
-        folder, _, name = supplies.tars[part].rpartition("/")
+        folder, _, name = supplies.paths[part].rpartition("/")
         with open_table(storage.join(folder, measures_name(name))) as file:
             return file.read_row_group(number, ITEM_COLUMNS, use_threads=False)
 
     def measures(part: int, row: int) -> list[ItemMeasures]:
         return items_in(group(part, row // ROW_GROUP), row % ROW_GROUP)
 
-    runs = storage.each(read, _adjacent(rows), next(iter(supplies.tars.values())))
+    runs = storage.each(read, _adjacent(rows), next(iter(supplies.paths.values())))
     heads, listed = (head for run in runs for head in run), iter(rows)
     for documents in supplies.counts.tolist():
         own = list(islice(listed, documents))

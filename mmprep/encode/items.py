@@ -29,6 +29,10 @@ class StoredMedia(EncodedMedia):
     nbytes: int
     """Of its tensors when they were decoded."""
 
+    @property
+    def decoded_bytes(self) -> int:
+        return self.nbytes
+
 
 class ItemRecord(Struct, array_like=True):
     """All that a document needs of an item, so that it can be tokenised without decoding."""

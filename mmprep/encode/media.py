@@ -153,7 +153,7 @@ class SampleMedia:
                 self._measures.update(zip(numbers, (r.measures for r in records), strict=True))
             else:
                 self._done[key] = self._decode(numbers, contexts)
-            self._bytes += sum(map(_decoded_bytes, self._done[key]))
+            self._bytes += sum(item.decoded_bytes for item in self._done[key])
             _require_room(self._bytes)
         return self._done[key]
 
@@ -161,7 +161,7 @@ class SampleMedia:
         items, size = [], self._bytes
         for number, context in zip(numbers, contexts, strict=True):
             items.append(self.part(number).encode(self._source(number), context))
-            _require_room(size := size + _decoded_bytes(items[-1]))
+            _require_room(size := size + items[-1].decoded_bytes)
         together = self._model.together
         return together(self._model.media, items) if together and items[1:] else items
 
@@ -260,10 +260,6 @@ def _as_given(media: Media) -> Media:
 
         return media.frames[0] if isinstance(media, Still) else media
     return media
-
-
-def _decoded_bytes(encoded: EncodedMedia) -> int:
-    return encoded.nbytes if isinstance(encoded, StoredMedia) else encoded.decoded_bytes
 
 
 def _require_room(size: int) -> None:

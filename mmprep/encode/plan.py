@@ -41,8 +41,8 @@ class Supplies:
     counts: NDArray[Any] | None = None
     documents: pa.Table | None = None
     """The index rows of the documents to take over, so many for each sample."""
-    tars: Mapping[int, str] = field(default_factory=dict)
-    """The paths that their `part` stands for."""
+    paths: Mapping[int, str] = field(default_factory=dict)
+    """What their `part` stands for."""
 
 
 _NO_SUPPLIES = Supplies(Stock({}, np.zeros(0, ENTRY)))

@@ -176,8 +176,8 @@ class EncodeReuse(Reuse[EncodeWork]):
         columns = ["part", "row", *_TAKEN_OVER]
         documents = self._documents.select(columns).take(ranges(firsts, counts))
         numbers = np.unique(documents["part"].to_numpy()).tolist()
-        tars = {n: storage.join(self._output, self._old.parts[n].name) for n in numbers}
-        return Supplies(stock, fingerprints, counts, documents, tars)
+        paths = {n: storage.join(self._output, self._old.parts[n].name) for n in numbers}
+        return Supplies(stock, fingerprints, counts, documents, paths)
 
     def settled(
         self, folder: OutputFolder, parts: Sequence[File], indexes: Sequence[File]

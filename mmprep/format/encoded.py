@@ -85,7 +85,7 @@ class EncodedDocument:
     meta: Meta
     tokens: TokenArrays
     tensors: list[ArrayMember]
-    """Its media, if it was encoded without a media store. Only one without can be written."""
+    """Its media, if it was encoded without a media store. It then cannot be written."""
     length: int
     targets: int
     measures: list[ItemMeasures] = field(default_factory=list)

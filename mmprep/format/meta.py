@@ -1,4 +1,4 @@
-"""`meta.json`, which describes one encoded sample or one pack."""
+"""What describes one encoded document, or as `meta.json` one pack."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -139,7 +139,7 @@ class Meta(Struct, gc=False):
     documents: list[Document]
     media: list[MediaItem]
     members: dict[str, Member]
-    """The token arrays."""
+    """The token arrays, unless it is a dense record."""
 
 
 def first_difference(ours: list[int], theirs: list[int]) -> int:

@@ -37,6 +37,8 @@ _NEXT = f"{WORK}/next"
 _REPLACED = f"{WORK}/replaced"
 _MEMO = f"{WORK}/memo"
 _CLEARED = "cleared"
+PROBE = "probe"
+"""The name of the receipt for the media that the probe has added to the store."""
 _FLUSH_SECONDS = 300
 """Well over the time for which a kernel holds back what was written."""
 
@@ -365,11 +367,17 @@ class OutputFolder:
         for file in trial.store_files():
             storage.move(draft_of(drafts, file.name), draft_of(self.path(_PROBED), file.name))
 
-    def take_over(self, trials: Iterable[Receipt]) -> list[File]:
-        """What they have set aside goes into the media store."""
-        files = list({f.name: f for trial in trials for f in trial.store_files()}.values())
-        list(storage.each(lambda file: self._take(self.path(_PROBED), [file]), files, self.root))
-        return files
+    def take_over(self, trials: Sequence[Receipt]) -> None:
+        """What they have set aside goes into the media store, under a receipt as a part's does."""
+        files = {file.name: file for trial in trials for file in trial.store_files()}
+        if not files:
+            return
+        receipt = self.receipt(PROBE) or Receipt(stamp=self.stamp)
+        receipt.indexes += files.values()
+        receipt.tally.decoded += sum(trial.tally.decoded for trial in trials)
+        self.write_receipt(PROBE, receipt)
+        waiting = self.path(_PROBED)
+        list(storage.each(lambda file: self._take(waiting, [file]), files.values(), self.root))
 
     def publish(self, write: Callable[[PartOutput], object]) -> list[File]:
         """Add to the media store, outside any part. What it replaces may be removed at once."""

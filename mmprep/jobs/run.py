@@ -24,7 +24,7 @@ from mmprep.format.manifest import (
 from mmprep.format.rejects import REJECTS, dump_rejects, read_rejects
 from mmprep.jobs import machine
 from mmprep.jobs.claim import claimed
-from mmprep.jobs.folder import Job, OutputFolder
+from mmprep.jobs.folder import PROBE, Job, OutputFolder
 from mmprep.jobs.local_engine import InProcessEngine, local_engine
 from mmprep.jobs.options import RunOptions
 from mmprep.jobs.output import Receipt, StrictStop
@@ -156,8 +156,6 @@ class _Run(Generic[M]):
     def __post_init__(self) -> None:
         self.root = self.folder.root
         self.tasks = [Task(f"part-{i:06d}", part) for i, part in enumerate(self.plan.parts)]
-        self.probed: list[File] = []
-        """What the probe has added to the media store."""
 
     @cached_property
     def runner(self) -> TaskRunner:
@@ -215,7 +213,7 @@ class _Run(Generic[M]):
         storage.remove(self.folder.path(REJECTS))  # Without a manifest, it marks a failed run.
         if growth and trials:
             self._require_room(trials, growth, free)
-        self.probed = self.folder.take_over(trials)
+        self.folder.take_over(trials)
         return pending
 
     def _try(self, records: int) -> list[Receipt]:
@@ -246,14 +244,15 @@ class _Run(Generic[M]):
 
     def work(self, pending: list[Task], share: slice) -> None:
         """The share's pieces of the shared work, and then its pending parts."""
+        probed = (self.folder.receipt(PROBE) or Receipt()).indexes
         if pending and (mine := self.pending(self.shared[share])):
-            self.execute(mine, self.shared[share], " (shared media)")
+            self.execute(mine, self.shared[share], " (shared media)", probed)
         receipts = self._receipts(self.shared)
         unfinished = [number for number, receipt in enumerate(receipts) if not receipt]
         ready = pending
         if unfinished and share != slice(None):
             ready = [task for task in pending if not self.reuse.should_wait(task.part, unfinished)]
-        made = [file for receipt in receipts if receipt for file in receipt.indexes]
+        made = probed + [file for receipt in receipts if receipt for file in receipt.indexes]
         self.execute(ready, self.tasks[share], made=made)
         if waiting := len(pending) - len(ready):
             self.progress.advise(
@@ -270,7 +269,7 @@ class _Run(Generic[M]):
     def execute(
         self, pending: list[Task], every: list[Task], what: str = "", made: Sequence[File] = ()
     ) -> list[Receipt | None]:
-        parts = self.reuse.supplied([task.part for task in pending], [*self.probed, *made])
+        parts = self.reuse.supplied([task.part for task in pending], made)
         pending = [replace(task, part=part) for task, part in zip(pending, parts, strict=True)]
         total, left = (sum(task.part.count for task in tasks) for tasks in (every, pending))
         self.progress.start(self.stage.name + what, total, total - left, self.plan.unit)
@@ -316,7 +315,7 @@ class _Run(Generic[M]):
                 yield receipt.tally
 
         self.folder.require_stamp()
-        shared = list(filter(None, self._receipts(self.shared)))
+        shared = list(filter(None, [self.folder.receipt(PROBE), *self._receipts(self.shared)]))
         indexes += [file for receipt in shared for file in receipt.indexes]
         totals = self._judge(chain([self.plan.tally], (r.tally for r in shared), tallies()))
         indexes = self.reuse.settled(self.folder, parts, indexes)

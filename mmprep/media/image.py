@@ -45,6 +45,8 @@ _HEADER_FIRST = ("JPEG", "MPO", "WEBP", "BMP")
 _PNG_METADATA = (b"eXIf", b"exif", b"adobe.xmp")
 """Without these, a PNG states no orientation after its pixels."""
 _JPEG_MARKER = re.compile(rb"\xff[\xc0-\xfe]")
+_DCT_FRAMES = b"\xc0\xc1\xc2"
+"""The markers of baseline, extended and progressive JPEGs."""
 
 
 def read_image(source: Media | str, notes: set[str] | None = None) -> NDArray[np.uint8]:
@@ -114,7 +116,7 @@ class ImageFile:
         shrink = next((n for n in (8, 4, 2) if min(self.size) >= n * LEAST_SIDE), 0)
         image, small = self._image, None
         is_jpeg = not image or (image.format == "JPEG" and image.mode in ("RGB", "L"))
-        if shrink and is_jpeg and self.orientation == UPRIGHT:
+        if shrink and is_jpeg and self.orientation == UPRIGHT and _can_shrink(self.data):
             with self._rejecting():
                 small = _decode_strictly(self.data, *(-(-side // shrink) for side in self.size))
         meter = meter_for(self._source)
@@ -232,6 +234,11 @@ def _jpeg_segments(data: bytes) -> tuple[list[slice], int]:
         position = marker.end() + int.from_bytes(data[marker.end() : marker.end() + 2], "big")
         segments.append(slice(marker.start(), position))
     return segments, marker.start() if marker else len(data)
+
+
+def _can_shrink(data: bytes) -> bool:
+    """libjpeg decodes a lossless JPEG at its full size, past the end of a smaller buffer."""
+    return any(data[segment.start + 1] in _DCT_FRAMES for segment in _jpeg_segments(data)[0])
 
 
 def _without_metadata(data: bytes) -> bytes:

@@ -102,7 +102,7 @@ class Catalogue:
         return rows
 
     def heads(self, tar: int, documents: Ints) -> Iterator[Document]:
-        """What `meta.json` says of these documents of one part."""
+        """The descriptions of these documents of one part."""
 
         def read(place: tuple[int, int, int, int]) -> Document:
             return StoredDocument.read(self.tars[tar], place[1], place[2]).meta.documents[0]

@@ -78,7 +78,8 @@ class Writer:
         # Starts the disk on what was written, and frees what it has finished. Left to fill the
         # page cache, a large output drives out the inputs, and each new page is slow to get.
         if (self.size + size) // _WRITE_BEHIND > self.size // _WRITE_BEHIND and _CAN_ADVISE:
-            os.posix_fadvise(self._file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+            with suppress(OSError):  # It is only advice, which a system may refuse.
+                os.posix_fadvise(self._file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
         self.size += size
         self.crc32 = zlib_ng.crc32_combine(self.crc32, checksum, size)
 

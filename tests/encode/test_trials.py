@@ -59,3 +59,25 @@ def test_a_disk_that_is_too_small_stops_the_run_before_it_writes(run, tmp_path, 
     assert estimate * 1e6 == pytest.approx(written, rel=0.02)
     disk.free = 2 * 10**7
     assert run(overwrite=True).counts.kept == 50
+
+
+def test_probed_media_whose_bytes_went_with_the_power_is_made_again(run, tmp_path, monkeypatch):
+    monkeypatch.setattr(jobs, "_PROBED", 5)
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(jobs._Run, "work", lambda *_: 1 / 0)
+        run()
+    for lost in tmp_path.glob("out/media/*.tar"):
+        lost.write_bytes(bytes(lost.stat().st_size))
+    monkeypatch.setattr("mmprep.jobs.machine.booted", lambda: float("inf"))
+    run()
+    assert faults(tmp_path / "out")[0].startswith(f"{tmp_path / 'out'} is whole")
+
+
+@pytest.mark.parametrize("seed", range(1, 5))
+def test_no_reuse_mends_a_damaged_store_also_where_the_probe_went(seed, run, tmp_path, monkeypatch):
+    run(limit=25)
+    (damaged,) = tmp_path.glob("out/media/*.tar")
+    damaged.write_bytes(bytes(damaged.stat().st_size))
+    monkeypatch.setattr(jobs, "_PROBED", 5)
+    run(overwrite=True, reuse=False, seed=seed)
+    assert faults(tmp_path / "out")[0].startswith(f"{tmp_path / 'out'} is whole")

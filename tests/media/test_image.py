@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import simplejpeg
 from PIL import Image, ImageOps
 
 from mmprep.errors import BadSample
@@ -208,3 +209,22 @@ def test_a_header_is_read_without_decoding_what_follows(suffix, tmp_path):
     assert image.size == (200, 300)
     with pytest.raises(BadSample):
         image.pixels()
+
+
+def test_a_lossless_jpeg_is_never_decoded_at_a_small_scale(tmp_path, monkeypatch):
+    def segment(marker, body):
+        return struct.pack(">BBH", 0xFF, marker, len(body) + 2) + body
+
+    def unscaled(*given, min_height, **more):
+        assert not min_height, "it would write past the end of its buffer"
+        return decode(*given, **more)
+
+    header = [
+        segment(0xC3, struct.pack(">BHHB", 8, 400, 400, 3) + b"R\x11\0G\x11\0B\x11\0"),
+        segment(0xC4, b"\0\1" + bytes(15) + b"\1"),  # Each value is its neighbour's and one.
+        segment(0xDA, b"\3R\0G\0B\0\1\0\0"),
+    ]
+    path, decode = tmp_path / "a.jpg", simplejpeg.decode_jpeg
+    path.write_bytes(b"".join([b"\xff\xd8", *header, b"\x55" * 120_000, b"\xff\xd9"]))
+    monkeypatch.setattr(simplejpeg, "decode_jpeg", unscaled)
+    ImageFile(str(path)).check()

@@ -5,6 +5,7 @@ import os
 
 import pytest
 
+from mmprep import storage
 from mmprep.errors import RunError
 from mmprep.storage import retry
 from tests.support.media import write_image, write_sound, write_video
@@ -71,3 +72,14 @@ def test_a_look_up_that_fails_is_no_missing_file(failing, tmp_path):
         ingest(file, tmp_path / "out")
     failing("stat", lambda path: str(path).endswith("a.png"), 2)
     assert ingest(file, tmp_path / "out").counts.kept == 2
+
+
+def test_a_system_that_takes_no_advice_is_written_to_all_the_same(tmp_path, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
+
+    monkeypatch.setattr(os, "posix_fadvise", refuse, raising=False)
+    data = bytes(3 << 20)
+    with storage.Writer(str(tmp_path / "a")) as file:
+        file.write_known([data], storage.crc32(data))
+    assert (tmp_path / "a").read_bytes() == data
