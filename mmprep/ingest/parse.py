@@ -38,7 +38,7 @@ class RecordParser:
 
         A row of timed captions gives a sample for each, all with the row's number.
         """
-        source, settings, where = part.chunk.source, self.settings, self.where
+        source, where = part.chunk.source, self.where
         file_name, edit = os.path.basename(source.name), self.recaptions.get(source.name)
         left_out = Counter() if left_out is None else left_out
         repeats = set(() if part.repeats is None else part.repeats.tolist())
@@ -49,7 +49,7 @@ class RecordParser:
                 left_out["--dedup, as repeats"] += 1
                 continue
             sample = Sample(f"{file_name}:{number}", source.name, number, [])
-            context = ParseContext(settings.placeholders, settings.box_units, settings.box_layout)
+            context = self._context()
             bad, pieces = record if isinstance(record, BadSample) else None, None
             if bad is None:
                 try:
@@ -71,10 +71,9 @@ class RecordParser:
                 yield sample, context, bad
 
     def _pieces(self, pieces: list[dict[str, object]], row: Sample) -> Iterator[ParsedRecord]:
-        settings = self.settings
         for place, piece in enumerate(pieces, 1):
             sample, bad = Sample(row.id, row.source, row.record, []), None
-            context = ParseContext(settings.placeholders, settings.box_units, settings.box_layout)
+            context = self._context()
             try:
                 self.builder.read(piece, sample, context, None)
             except BadSample as error:
@@ -82,6 +81,10 @@ class RecordParser:
             sample.id += f"#{place}"
             context.notes.add("timed caption, read as a record of its own")
             yield sample, context, bad
+
+    def _context(self) -> ParseContext:
+        settings = self.settings
+        return ParseContext(settings.placeholders, settings.box_units, settings.box_layout)
 
     def _failed(self, record: dict[str, object], cells: bool) -> WhereFilter | None:
         return next((where for where in self.where if not where(record, cells)), None)

@@ -56,6 +56,6 @@ def of_unselected(folder: str, manifest: PackManifest) -> Iterator[Block]:
     table = table.set_column(3, "match_dataset", pc.fill_null(table["match_dataset"], ""))
     counts = table.group_by(columns, use_threads=False).aggregate([([], "count_all")]).to_pylist()
     rows = [[*(row[name] for name in columns), f"{row['count_all']:,}"] for row in counts]
-    header = ["source", "by", "for", "as in", "samples"]
+    header = ["dataset", "by", "for", "as in", "samples"]
     note = f"All are in {storage.join(folder, UNSELECTED)}."
     yield Table("Curation", header, rows, note, words=(0, 1, 2, 3))

@@ -95,8 +95,8 @@ def packs_with(folder: str, manifest: PackManifest, wanted: str) -> Iterator[Ins
     for first, shard in _shards(manifest):
         path = storage.join(folder, shard.name)
         offsets = read_offsets(folder, indexes[offsets_name(shard.name)])[:-1]
-        documents_of = [(path, offset) for offset in offsets]
-        found = storage.each(lambda place: spelt in read_opening(*place), documents_of, path)
+        places = [(path, offset) for offset in offsets]
+        found = storage.each(lambda place: spelt in read_opening(*place), places, path)
         for number in (number for number, hit in enumerate(found, first) if hit):
             row = read_pack(folder, manifest, number)
             if any(document.id == wanted for document in row.meta.documents):

@@ -76,7 +76,7 @@ def _mixture(manifest: PackManifest) -> Iterator[Table]:
         if source.excluded or source.overlapping
     ]
     if rows:
-        yield Table("Left out", ["source", "excluded by id", "overlapping a held-out set"], rows)
+        yield Table("Left out", ["dataset", "excluded by id", "overlapping a held-out set"], rows)
 
 
 def _sources(title: str, second: str, sources: list[tuple[Source, str]]) -> Table:
@@ -92,7 +92,7 @@ def _sources(title: str, second: str, sources: list[tuple[Source, str]]) -> Tabl
     ]
     bars = [source.tokens / max(totals["tokens"], 1) for source, _ in sources]
     note = "As written, with any repeats. Bars show the share of the tokens."
-    return Table(title, ["source", second, *totals], rows, note, bars=bars)
+    return Table(title, ["dataset", second, *totals], rows, note, bars=bars)
 
 
 def _stages(output: StageOutput) -> Table:

@@ -153,5 +153,5 @@ def _files(files: Counter[str], unit: str) -> list[Table]:
     if len(files) > _FILES:
         shown.append((f"{len(files) - _FILES:,} more files", total - sum(n for _, n in shown)))
     rows = [[name, f"{count:,}", percent(count, total)] for name, count in shown]
-    table = Table("Sources", ["file", unit, "share"], rows, bars=[n / total for _, n in shown])
+    table = Table("Files", ["file", unit, "share"], rows, bars=[n / total for _, n in shown])
     return [table] * (len(files) > 1)

@@ -22,7 +22,7 @@ def summarise(folder: str, manifest: Manifest) -> list[str]:
     if manifest.counts.rejected:
         lines.append(f"  every reject is in {storage.join(folder, REJECTS)}")
     # Why records were left out is never crowded out by other notes.
-    notes = sorted(most_first(manifest.notes), key=lambda note: not note[0].startswith("left out"))
+    notes = sorted(most_first(manifest.notes), key=lambda note: not note[0].startswith(LEFT_OUT))
     lines += [f"  noted {count:,} {note}" for note, count in notes[:_MOST_NOTES]]
     if len(notes) > _MOST_NOTES:
         lines.append(f"  {len(notes) - _MOST_NOTES:,} more kinds of note are in the manifest")

@@ -79,7 +79,7 @@ def _turn(turn: Turn) -> Iterator[TextRun]:
 def describe_part(part: Part) -> str:
     fields = msgspec.to_builtins(part)
     named = [fields.pop("type"), *([name_of(part)] if isinstance(part, Media) else [])]
-    hidden = "path", "offset", "size", "digest", "written"
+    hidden = "path", "offset", "size", "digest", "crc32", "written"
     others = {k: v for k, v in fields.items() if k not in hidden}
     others |= {name: len(others[name]) for name in ("frames", "channels") if name in others}
     return " ".join([*named, *(f"{name}={value}" for name, value in _spelt(others).items())])

@@ -26,7 +26,8 @@ class Vocabulary:
         try:
             self._backend = _load(re.sub(r"@\d+$", "", name) if info.generation else name, manifest)
         except SettingsError as error:
-            self.problem = f"Tokens are shown as ids: {error}. Name the checkpoint with --model."
+            fix = "Correct --model" if checkpoint else "Name the checkpoint with --model"
+            self.problem = f"Tokens are shown as ids: {error}. {fix}."
         added = self._backend.get_added_tokens_decoder() if self._backend else {}
         self.controls = {number for number, token in added.items() if token.special}
         self._placeholders = {

@@ -19,6 +19,7 @@ from mmprep.ingest.stage import IngestStage
 from mmprep.jobs.progress import Progress
 from mmprep.jobs.run import run_trial
 from mmprep.jobs.stage import Stage
+from mmprep.pack.catalogue import SAMPLE, openings
 from mmprep.pack.mixture import Input
 from mmprep.pack.plan import beside_tokens, row_bytes
 from mmprep.pack.settings import PackSettings
@@ -119,26 +120,41 @@ def shards_bytes(
     return total
 
 
-def lengths_and_sizes(
-    source: Input, size_column: str = "size"
-) -> tuple[NDArray[Any], NDArray[Any], float]:
+def _some_documents(source: Input) -> tuple[dict[str, NDArray[Any]], float]:
+    """Columns of an input's index, and the number of documents that each row stands for.
+
+    `opens` marks the first document of each sample.
+    """
+    every, names = source.manifest.parts, ["length", "size", "head_size"]
+    parts = every[:: math.ceil(len(every) / _INDEXES_READ)]
+    tables = [read_index(source.folder, part, [*names, "group"]) for part in parts]
+    columns = {name: np.concatenate([t[name].to_numpy() for t in tables]) for name in names}
+    columns["opens"] = np.concatenate([openings(t["group"]) == SAMPLE for t in tables])
+    return columns, sum(part.count or 0 for part in every) / len(columns["length"])
+
+
+def _sample_lengths(columns: Mapping[str, NDArray[Any]]) -> NDArray[Any]:
+    """A pair must fit into one row, so it is as long as both its documents."""
+    return np.add.reduceat(columns["length"], np.flatnonzero(columns["opens"]))
+
+
+def some_lengths(source: Input) -> tuple[NDArray[Any], float]:
     """Of some of an input's samples, and the number that each stands for."""
-    every = source.manifest.parts
-    parts, names = every[:: math.ceil(len(every) / _INDEXES_READ)], ["length", size_column]
-    tables = [read_index(source.folder, part, names) for part in parts]
-    length, size = (np.concatenate([t[name].to_numpy() for t in tables]) for name in names)
-    return length, size, sum(part.count or 0 for part in every) / len(length)
+    columns, scale = _some_documents(source)
+    return _sample_lengths(columns), scale
 
 
 def _once(source: Input, settings: PackSettings, growth: float) -> tuple[float, float]:
     """The bytes and the tokens of one pass over an input."""
-    model, (length, size, scale) = source.manifest.model, lengths_and_sizes(source)
+    model, (columns, scale) = source.manifest.model, _some_documents(source)
+    length, size, heads = columns["length"], columns["size"], columns["head_size"]
     if (growth := growth * (settings.media == "copy")) != 1:
-        heads = lengths_and_sizes(source, "head_size")[1]
         size = heads + (size - heads) * growth
-    kept = (length <= settings.seq_len) | (settings.overlong != "reject")
-    count, tokens = int(kept.sum()), int(length[kept].sum(dtype=np.int64))
-    padded = tokens + count * (settings.align - 1) / 2
-    rows = count if settings.layout == "rows" or model.generation else padded / settings.seq_len
+    fits = (_sample_lengths(columns) <= settings.seq_len) | (settings.overlong != "reject")
+    kept = fits[columns["opens"].cumsum() - 1]
+    tokens = int(length[kept].sum(dtype=np.int64))
+    padded = tokens + int(kept.sum()) * (settings.align - 1) / 2
+    alone = settings.layout == "rows" or model.generation
+    rows = int(fits.sum()) if alone else padded / settings.seq_len
     copied = beside_tokens(size[kept], length[kept], DENSE_PARTS in source.manifest.requires, model)
     return scale * (copied + rows * row_bytes(settings.seq_len, model)), scale * tokens

@@ -7,7 +7,7 @@ from mmprep.jobs.options import RunOptions
 from mmprep.jobs.tally import failure_reason
 from mmprep.pack.mixture import Input
 from mmprep.pack.settings import PackSettings
-from mmprep.recipe.trial import TrialOutput, lengths_and_sizes
+from mmprep.recipe.trial import TrialOutput, some_lengths
 
 
 def rejects(name: str, tried: TrialOutput, options: RunOptions) -> Iterator[str]:
@@ -29,7 +29,7 @@ def overlong(
     fitting = over = 0.0
     for source, scale in mixture:
         if source.weight and not source.manifest.model.generation:
-            length, _, each = lengths_and_sizes(source)
+            length, each = some_lengths(source)
             share = float((length > settings.seq_len).mean())
             count = len(length) * each * scale
             drawn = count * (1 if settings.token_budget else min(source.weight, 1))

@@ -46,7 +46,7 @@ def verify(
     if against_processor and encoded and encoded.model.features:
         raise SettingsError(
             f"{folder} holds features, which no processor makes; give --against-processor the "
-            "samples that `mmprep precompute` was given"
+            "encoded folder that `mmprep precompute` was given"
         )
     for place in inputs:
         read_any_manifest(place)

@@ -89,7 +89,8 @@ class TarCheck:
         found.faults += [Fault(part.name, "is only in the index", k) for k in index or ()]
         if count != part.count:
             found.complete = False
-            message = f"has {count:,} records, but the manifest lists {part.count}"
+            unit = "packs" if isinstance(self.manifest, PackManifest) else "documents"
+            message = f"has {count:,} {unit}, but the manifest lists {part.count}"
             found.faults.append(Fault(part.name, message))
         found.faults += _lone_halves(part, documents) if found.complete else ()
         # Such documents were counted singly, but several may stand for one sample.

@@ -77,7 +77,7 @@ class DenseWalk(Walk):
             offset = self.size - len(header)
             magic, _, size, _, _, *place = dense.HEADER.unpack(header.ljust(dense.HEADER.size))
             if magic != dense.MAGIC or not len(header) == dense.HEADER.size < size:
-                yield f"byte {offset:,} begins no record"
+                yield f"byte {offset:,} begins no document"
                 while self._read(CHUNK):
                     pass
                 return

@@ -99,3 +99,14 @@ def test_it_says_what_is_too_long(recipe, tmp_path):
     assert "would fail" in text
     text = str(api.dry_run(recipe(more="overlong: proportional")))
     assert ("would be cut" in text, "would fail" in text) == (True, False)
+
+
+def test_a_pair_is_one_sample_as_long_as_both_its_documents(recipe, tmp_path):
+    pairs = [chat("q" * n, chosen="a", rejected="b") for n in (1, 300)] * 10
+    for name in ("photos", "text"):
+        write_jsonl(tmp_path / "data" / f"{name}.jsonl", pairs)
+    forecast = api.dry_run(path := recipe(more="max_rejects: 0.9"))
+    assert "10 of the 20 samples of text exceed seq_len 512" in str(forecast)
+    run_here(path)
+    real = sum(map(len, contents(tmp_path / "out" / "shards").values()))
+    assert forecast.steps[-1].size < 1.5 * real

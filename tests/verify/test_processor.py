@@ -5,6 +5,7 @@ from functools import cache
 
 import pytest
 
+from mmprep import api
 from mmprep.verify.processor import parity
 from tests.support.checkpoints import SIGLIP, byte_tokenizer
 from tests.support.media import write_image, write_sound
@@ -83,6 +84,19 @@ def test_pairs_captions_and_budgets_of_a_tiled_family_in_the_compact_store(stand
         (item,) = stored["000000-000000"]["meta.json"]["media"]
         item["recipe"]["outputs"]["pixels"]["shape"][0] += 1
     assert named(faults(folder), "key 000000-000000", "placeholders, but its tensors give")
+
+
+def test_precomputed_log_probabilities_are_traced_through_their_encoded_folder(standin, tmp_path):
+    image = write_image(tmp_path / "a.png", 90, 60)
+    records = [chat([("image", image), "Which?"], chosen="This.", rejected="That.")]
+    folder = encoded(tmp_path, records, standin("qwen2_5_vl").path, system="Be brief.")
+    api.precompute(folder, tmp_path / "scored", reference_logprobs=True, quiet=True)
+    pack(tmp_path / "scored", tmp_path / "shards", seq_len=256)
+    for name in ("scored", "shards"):
+        assert named(faults(tmp_path / name, against_processor=2), "compared 2 of 2", "0 differ")
+    moved = shutil.move(folder, tmp_path / "shards" / "away")
+    assert named(faults(tmp_path / "scored", against_processor=2), "output of encode", "--input")
+    assert named(faults(tmp_path / "scored", against_processor=2, inputs=[str(moved)]), "0 differ")
 
 
 def test_sound_is_compared_and_its_placeholders_are_counted(standin, tmp_path):

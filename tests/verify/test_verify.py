@@ -247,7 +247,7 @@ def test_a_changed_byte_of_a_part_costs_one_record_and_a_lost_header_the_rest(mi
         flip(copy / PART, at)
     flip(copy / PART, at := rows[-2]["offset"])
     found = faults(copy)
-    assert named(found, f"{PART}: byte {at:,} begins no record")
+    assert named(found, f"{PART}: byte {at:,} begins no document")
     assert sum("is only in the index" in line for line in found) == 2
 
 

@@ -281,7 +281,12 @@ def _no_dialect_message(
         for name in sorted(scores, key=lambda name: -scores[name])[:2]
     ]
     blank = f", and nothing in {_listing(empty)}" if empty else ""
-    asks = len(names) > 1 and ({*_ASKED} & {*fields} or "problem" in map(plain_key, keys))
+    if len(names) == 1:
+        return (
+            f"the record does not fit --format {nearest[0]}: it has the keys {_listing(keys)}"
+            f"{blank}. Fill in the field, map it with --column TARGET=SOURCE, or remove --format"
+        )
+    asks = {*_ASKED} & {*fields} or "problem" in map(plain_key, keys)
     prompts = ". If these are prompts for reinforcement learning, add --format prompt" * bool(asks)
     return (
         f"the record fits no dialect: it has the keys {_listing(keys)}{blank}. Nearest: "

@@ -41,6 +41,7 @@ def read_box(
     check: bool = True,
 ) -> Box:
     """Without `check`, the corners are kept even if they are inside out or fit no units."""
+    by_flag = not layout
     layout = _one_of(layout or context.box_layout or "xyxy", BoxLayout, "layout")
     x, y, right, bottom = given = numbers(value, 4, _LAYOUTS[layout])
     if layout == "cxcywh":
@@ -50,8 +51,13 @@ def read_box(
     if not check:
         return Box((x, y, right, bottom))
     if x > right or y > bottom:
-        fix = "declare --box-layout xywh if those are" if layout == "xyxy" else "give a positive"
-        raise bad_record(f"the box {given} is inside out; {fix} width and height")
+        if layout != "xyxy":
+            fix = "give a positive width and height"
+        elif by_flag:
+            fix = "declare --box-layout xywh if those are width and height"
+        else:
+            fix = "give its corners as [x1, y1, x2, y2]"
+        raise bad_record(f"the box {given} is inside out; {fix}")
     corners = x, y, right, bottom
     return Box(corners, _picture(of), _units(corners, units, context), _label(label))
 
@@ -111,11 +117,12 @@ def _units(coordinates: Sequence[float], declared: Any, context: ParseContext) -
     """The units, if the coordinates fit them. Pixels can be bounded only after decoding."""
     units: Units = _one_of(declared or context.box_units or "pixels", Units, "units")
     low, high = min(coordinates), max(coordinates)
-    full = _FULL.get(units)
+    full, stated_by = _FULL.get(units), "the record's units" if declared else "--box-units"
     if (low < -_SLACK * full or high > (1 + _SLACK) * full) if full else low < -1:
-        problem = f"lie outside the picture in the units {units!r}; correct them, or --box-units"
+        problem = f"lie outside the picture in the units {units!r}; correct them, or {stated_by}"
     elif units != "0-1" and high <= 1 and any(number % 1 for number in coordinates):
-        problem = f"are read as {units!r}, but look like fractions; declare --box-units 0-1"
+        fix = "correct the record's units" if declared else "declare --box-units 0-1"
+        problem = f"are read as {units!r}, but look like fractions; {fix}"
     else:
         return units
     raise bad_record(f"the coordinates {brief(list(coordinates))} {problem}")

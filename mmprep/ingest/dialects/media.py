@@ -279,7 +279,8 @@ def _number(slots: Sequence[MediaPlaceholder], kind: str, files: int) -> None:
     named = {slot.number or 0 for slot in slots}
     if named != set(range(1, files + 1)):
         numbers = "" if len(plain) == len(slots) else f" (numbered {sorted(named)!r:.80})"
-        as_text = "" if files else ", or add --no-placeholders if the tags are just text"
+        may_be_text = not files and any(slot.written for slot in slots)  # Typed parts are not.
+        as_text = ", or add --no-placeholders if the tags are just text" * may_be_text
         raise BadSample(
             "placeholder_mismatch",
             f"the prompts have {len(slots)} {kind} placeholder(s){numbers} but the record lists "

@@ -169,7 +169,7 @@ def _listing(repository: str, revision: str) -> tuple[str, list[str]]:
 
 @contextmanager
 def _explained(repository: str, revision: str) -> Iterator[None]:
-    from huggingface_hub import errors
+    from huggingface_hub import constants, errors
 
     try:
         yield
@@ -191,7 +191,9 @@ def _explained(repository: str, revision: str) -> Iterator[None]:
         libraries = ("huggingface_hub", "httpx", "requests")
         if not (isinstance(error, OSError) or type(error).__module__.startswith(libraries)):
             raise
+        fix = "run this again, or set HF_HUB_OFFLINE=1 to use what an earlier run fetched"
+        if constants.HF_HUB_OFFLINE:
+            fix = "run this once with the network, and without HF_HUB_OFFLINE"
         raise RunError(
-            f"{repository} cannot be fetched ({' '.join(str(error).split()):.300}); run this "
-            "again, or set HF_HUB_OFFLINE=1 to use what an earlier run fetched"
+            f"{repository} cannot be fetched ({' '.join(str(error).split()):.300}); {fix}"
         ) from None

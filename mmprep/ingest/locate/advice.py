@@ -104,7 +104,7 @@ def _spread(items: list[T], most: int) -> list[T]:
 def _flags(misses: Sequence[MissingMedia], starts: Sequence[str]) -> list[str]:
     """Lines that suggest flags. Each flag is first tried on the missing files."""
     folders = list(islice(_folders_near(starts), _MOST_FOLDERS))
-    lines, left, failures = list[str](), list(misses), 0
+    lines, left, failures, strays = list[str](), list(misses), 0, False
     while left and failures < _MOST_TRIES and len(lines) < _MOST_TRIES:
         options = list(islice(_options(left[0], folders), 8))
         fixed = {option: [miss for miss in left if _fixes(option, miss)] for option in options}
@@ -113,6 +113,7 @@ def _flags(misses: Sequence[MissingMedia], starts: Sequence[str]) -> list[str]:
         likely = [o for o in options if _distinct(fixed[o]) >= (2 if o[0] and not alone else 1)]
         if not likely:
             failures += 1
+            strays |= len(options) == 1 and not left[0].locator.names
             left.append(left.pop(0))
             continue
         old, new = best = max(likely, key=lambda option: len(fixed[option]))
@@ -122,7 +123,7 @@ def _flags(misses: Sequence[MissingMedia], starts: Sequence[str]) -> list[str]:
             f"{shlex.join(flag)} would find {len(fixed[best])} of the {len(misses)} missing "
             "files that were tried"
         )
-    if left and len(list(islice(_options(left[0], folders), 2))) == 1:
+    if left and strays:
         lines.append("--by-name looks for each file by its name, anywhere under the media roots")
     return lines
 

@@ -50,7 +50,7 @@ class Chunk:
     """Its number of records. Blank lines do not count."""
     offset: int = 0
     size: int = 0
-    """With `offset`, where it lies in the stream. Parquet gives the two its own meaning."""
+    """With `offset`, where it lies in the stream. Parquet and Arrow have their own meanings."""
     too_large: bool = False
     """It is one record, which is not to be read."""
 

@@ -173,7 +173,7 @@ def _read(chunk: Chunk, rows: Sequence[int]) -> Iterator[NumberedRecord]:
         if len(groups) > chunk.count:
             raise RunError(
                 f"{source.name} holds {len(groups):,} records, but its index or its _stats.json "
-                f"says {chunk.count:,}; correct that, or name the tar without them"
+                f"says {chunk.count:,}; correct that, or remove the count"
             )
         problem = "ends" if whole else "is cut short or damaged"
         lost = BadSample(

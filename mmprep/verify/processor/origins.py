@@ -45,6 +45,10 @@ def trace(
     origins, missing = defaultdict[RecordKey, list[TracedSample]](list), list[str]()
     finder = _FolderFinder(given)
     for path, encoded in _encoded_folders(folder, manifest, finder, missing):
+        if not (original := _before_precompute(path, encoded, finder)):
+            missing.append(f"the output of encode that {path} was precomputed from")
+            continue
+        path, encoded = original
         lengths = defaultdict[RecordKey, list[int]](list)
         for part in encoded.parts:
             for _, row in _rows(storage.join(path, index_name(part.name)), wanted, "length"):
@@ -111,6 +115,18 @@ def _encoded_folders(
                 yield found[0], found[1]
             else:
                 missing.append(f"the output of encode that was at {source.path}")
+
+
+def _before_precompute(
+    folder: str, manifest: EncodeManifest, finder: _FolderFinder
+) -> tuple[str, EncodeManifest] | None:
+    """Only the output of `encode` itself has its settings, and the digest of its samples."""
+    while manifest.is_precomputed():
+        found = finder.find(manifest.inputs["encoded samples"], [folder])
+        if not (found and isinstance(found[1], EncodeManifest)):
+            return None
+        folder, manifest = found[0], found[1]
+    return folder, manifest
 
 
 def _rows(path: str, wanted: set[RecordKey], *more: str) -> list[tuple[int, dict[str, Any]]]:

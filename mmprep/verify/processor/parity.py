@@ -13,7 +13,7 @@ from mmprep import storage
 from mmprep.format.manifest import EncodeManifest, PackManifest
 from mmprep.format.media_store import MediaFinder
 from mmprep.format.meta import Document, first_difference
-from mmprep.format.model import FRACTION, MROPE_FRACTIONS, ModelInfo
+from mmprep.format.model import FRACTION, MROPE_FRACTIONS, NO_CHAT, ModelInfo
 from mmprep.format.records import Record
 from mmprep.format.roles import PROMPT
 from mmprep.jobs.progress import Progress
@@ -134,7 +134,7 @@ def _compare(
     parts = [part for turn in turns for part in turn.content]
     texts = [part.text for part in parts if isinstance(part, Text)]
     media = [part for part in parts if isinstance(part, Media)]
-    if reference.holds_no_chat(origin.encoded):
+    if origin.encoded.model.template == NO_CHAT:
         return list(_exchange_differences(folder, model, drawn, turns, origin, reference)), None
     why = reference.why_other_ids(turns, origin.encoded, texts)
     if len(texts) + len(media) < len(parts):

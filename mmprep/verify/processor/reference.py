@@ -16,7 +16,6 @@ from mmprep.errors import cause_of
 from mmprep.format.layouts.base import NO_PLACEHOLDER
 from mmprep.format.manifest import EncodeManifest
 from mmprep.format.meta import MediaItem
-from mmprep.format.model import NO_CHAT
 from mmprep.models.budgets import SIZES
 from mmprep.models.families import TEXT, family_named
 from mmprep.models.family import Incomparable
@@ -125,9 +124,6 @@ class ReferenceProcessor:
         outputs = dict(self._processor(text=texts, return_tensors="pt", **options, **given))
         heard = {"use_audio_in_video": True} if given.get("load_audio_from_video") else {}
         return outputs | heard
-
-    def holds_no_chat(self, encoded: EncodeManifest) -> bool:
-        return encoded.model.template == NO_CHAT
 
     def ask(
         self,

@@ -273,3 +273,31 @@ def test_a_column_may_lie_in_each_item_of_a_list():
     record = {"image": "a.jpg", "sentences": [{"raw": "A cat."}, {"raw": "A pet."}]}
     sample = read(record, column="caption=sentences.raw")
     assert outline(sample) == ["document: [image a.jpg] A cat.|A pet."]
+
+
+INSIDE_OUT = {"type": "box", "box": [50, 50, 20, 20]}
+TOO_FAR = {"type": "box", "box": [0, 0, 2, 2]}
+
+
+def asked(*parts):
+    return {"messages": [{"role": "user", "content": list(parts)}]}
+
+
+@pytest.mark.parametrize(
+    ("flag", "helped", "unhelped"),
+    [
+        ("--no-placeholders", llava("<image>", "a"), asked({"type": "image"})),
+        ("--box-layout", asked(URL_A, INSIDE_OUT), asked(URL_A, INSIDE_OUT | {"layout": "xyxy"})),
+        ("--box-units", asked(URL_A, TOO_FAR), asked(URL_A, TOO_FAR | {"units": "0-1"})),
+    ],
+)
+def test_a_flag_is_advised_only_where_it_would_be_heeded(flag, helped, unhelped):
+    for record in (helped, unhelped):
+        with pytest.raises(BadSample) as failure:
+            read(record, box_units="0-1" if flag == "--box-units" else None)
+        assert (flag in str(failure.value)) == (record is helped)
+
+
+def test_a_record_of_another_dialect_is_said_not_to_fit_the_flag():
+    with pytest.raises(BadSample, match=r"does not fit --format alpaca.*remove --format"):
+        read(chat("q", "a"), format="alpaca")

@@ -144,7 +144,7 @@ def test_a_branch_that_moved_is_noticed_and_a_commit_stays(hub, tmp_path, monkey
     with monkeypatch.context() as offline:
         offline.setattr(constants, "HF_HUB_OFFLINE", True)
         ingest(NAME, tmp_path / "offline", subset="maps", split="validation")
-        with pytest.raises(RunError, match="cannot be fetched"):
+        with pytest.raises(RunError, match=r"cannot be fetched.*without HF_HUB_OFFLINE"):
             ingest(NAME, tmp_path / "never", subset="charts")
     assert contents(tmp_path / "offline") == contents(tmp_path / "out")
     with pytest.raises(SettingsError, match="annotations changed"):

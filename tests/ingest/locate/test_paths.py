@@ -143,3 +143,17 @@ def test_another_picture_of_the_same_name_is_not_advised(tmp_path):
     records = [{"text": "x"}, *({"image": f"{i}/only here.png", "text": "x"} for i in (2, 3, 4))]
     result = command("ingest", write_jsonl(tmp_path / "a.jsonl", records), "-o", tmp_path / "out")
     assert re.findall(r"  (--\S+ \S+) ", result.stderr) == [f"--media-root {tmp_path}/images"]
+
+
+@pytest.mark.parametrize("by_name", [False, True])
+def test_by_name_is_advised_only_if_it_is_not_set(by_name, tmp_path, monkeypatch):
+    data = tmp_path / "far" / "from" / "other tests"
+    for name in ("labels", "elsewhere"):
+        (data / name).mkdir(parents=True)
+    monkeypatch.chdir(data)
+    (data / "elsewhere" / "0.png").touch()
+    records = [{"image": f"old/{i}.png", "text": "x"} for i in range(5)]
+    file = write_jsonl(data / "labels" / "a.jsonl", records)
+    with pytest.raises(RunError) as failure:
+        ingest(file, tmp_path / "out", by_name=by_name)
+    assert ("--by-name looks" in str(failure.value)) != by_name
