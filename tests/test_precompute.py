@@ -9,7 +9,7 @@ import pytest
 import torch
 import transformers
 
-from mmprep import Collator, PackedDataset, api, document_logprobs, prompt_batches
+from mmprep import Collator, PackedDataset, SplitModel, api, document_logprobs, prompt_batches
 from mmprep.errors import SettingsError
 from mmprep.jobs.options import RunOptions
 from mmprep.jobs.progress import Progress
@@ -68,6 +68,23 @@ def test_features_give_the_loss_and_gradients_of_the_media(model_type, swept, tm
             torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=1e-4 * theirs.abs().max())
 
 
+@pytest.mark.long
+@pytest.mark.filterwarnings("ignore")
+def test_a_split_takes_sound_beside_the_features_of_pictures(swept, tmp_path, monkeypatch):
+    """As for a model whose sound fails the trial."""
+    sweep, layouts, losses = swept("qwen2_5_omni"), Encoders.layouts, []
+    monkeypatch.setattr(
+        Encoders, "layouts", lambda self: {k: v for k, v in layouts(self).items() if k != "audio"}
+    )
+    precompute(sweep.folder, tmp_path / "features", features=True, dtype="float32")
+    for name, folder in (("before", sweep.folder), ("after", tmp_path / "features")):
+        pack(folder, tmp_path / name, seq_len=sweep.seq_len, fair=False)
+        dataset, model = PackedDataset(tmp_path / name), SplitModel(sweep.model, loss_chunks=1)
+        collate = Collator(dataset, split="contiguous")
+        losses.append([model(**collate(one)).loss.item() for one in dataset])
+    assert losses[1] == pytest.approx(losses[0], rel=1e-5)
+
+
 @pytest.fixture(scope="module")
 def stored(standin, tmp_path_factory):
     """Pairs with images: their records, and a folder with their shards before and after."""
@@ -90,6 +107,30 @@ def test_stored_log_probabilities_are_the_models_own(stored, standin):
             expected = document_logprobs(standin("qwen2_5_vl").model(**inputs).logits, batch)
         found = Collator(after, per_document=True)(other)["documents"].reference_logprobs
         torch.testing.assert_close(found, expected, rtol=1e-5, atol=0)
+
+
+@pytest.mark.parametrize("changed", [False, True])
+def test_a_reference_holds_few_logits_unless_its_model_changes_them(
+    changed, stored, standin, tmp_path, monkeypatch
+):
+    def forbid_a_token(_, __, output):
+        output.logits[..., 7] = -1e9
+
+    model, rows = copy.deepcopy(standin("qwen2_5_vl").model), []
+    model.lm_head.register_forward_hook(lambda _, __, out: rows.append(out[..., 0].numel()))
+    if changed:
+        model.register_forward_hook(forbid_a_token)
+    monkeypatch.setattr("mmprep.precompute.parts.load_weights", lambda *_: model)
+    monkeypatch.setattr("mmprep.precompute.reference._CHUNK_TARGETS", 16)
+    precompute(stored[1] / "encoded", tmp_path / "out", reference_logprobs=True)
+    assert (max(rows) > 16) == changed
+    pack(tmp_path / "out", tmp_path / "shards", seq_len=160)
+    dataset = PackedDataset(tmp_path / "shards")
+    batch = Collator(dataset, per_document=True)(dataset[0])
+    with torch.no_grad():
+        logits = model(**{name: v for name, v in batch.items() if name != "documents"}).logits
+    found = batch["documents"].reference_logprobs
+    torch.testing.assert_close(found, document_logprobs(logits, batch), rtol=1e-5, atol=0)
 
 
 @pytest.mark.long
@@ -160,8 +201,8 @@ def test_what_stored_features_cannot_serve_is_refused(stored, standin, tmp_path)
         dataset.check(other)
     with pytest.raises(SettingsError, match="no pixels or sound for a media_transform"):
         Collator(dataset, per_document=True, media_transform=lambda pixels: pixels)
-    with pytest.raises(SettingsError, match="precomputed features"):
-        list(prompt_batches(dataset, batch_size=4))
+    with pytest.raises(SettingsError, match=r"precomputed features.*pack the samples that"):
+        list(prompt_batches(dataset, batch_size=1))
     with pytest.raises(SettingsError, match="do not hold the features of one model"):
         pack([stored[1] / "encoded", stored[1] / "precomputed"], tmp_path, seq_len=160)
     with pytest.raises(SettingsError, match="holds features already"):

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from mmprep.errors import SettingsError
 from mmprep.format.layouts import MelWindows, Normalisation, Patches
@@ -57,6 +58,11 @@ def patches(processor: Any, values_key: str, grid_key: str, **more: Any) -> Patc
     return Patches(0, values_key, normalisation(processor), *sizes, grid_key, **more)
 
 
+def mel_filters(extractor: Any) -> NDArray[np.float32]:
+    """[bands, FFT size / 2 + 1]"""
+    return np.ascontiguousarray(extractor.mel_filters.T, np.float32)
+
+
 def windows(
     extractor: Any, markup: Markup, keys: tuple[str, str, str | None], **more: Any
 ) -> WindowedAudio:
@@ -73,7 +79,7 @@ def windows(
         markup=markup,
         rate=extractor.sampling_rate,
         hop=extractor.hop_length,
-        filters=np.ascontiguousarray(extractor.mel_filters.T, np.float32),
+        filters=mel_filters(extractor),
         **more,
     )
 

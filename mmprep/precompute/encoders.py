@@ -15,7 +15,7 @@ from mmprep.format.layouts.features import Features, Nesting
 from mmprep.format.model import ModelInfo
 from mmprep.models.isolation import batching_of
 from mmprep.stream.batches import TRAINERS, RankRow
-from mmprep.stream.features import as_arguments, takes_features, weights_digests
+from mmprep.stream.features import as_arguments, feature_rows, takes_features, weights_digests
 from mmprep.stream.media import EncoderBatch, expand_all
 from mmprep.stream.row import Row
 
@@ -159,11 +159,7 @@ class Encoders:
 
 
 def _rows(levels: EncoderLevels) -> Tensor:
-    def flat(level: Tensor | Sequence[Tensor]) -> Tensor:
-        pieces = [level] if isinstance(level, Tensor) else level
-        return torch.cat([piece.flatten(0, -2) for piece in pieces])
-
-    return torch.stack(list(map(flat, levels)), 1)
+    return torch.stack(list(map(feature_rows, levels)), 1)
 
 
 def _nesting(level: Tensor | Sequence[Tensor]) -> Nesting:

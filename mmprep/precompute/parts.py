@@ -255,7 +255,7 @@ class PartPrecomputer:
         judged = [entry for entry in made if entry[1].meta.documents[0].role in JUDGED]
         if not judged:
             return
-        reference = Reference(self._model, self.info, self.folder, self._device)
+        reference = Reference(self._model, self.info, self._device)
         for numbers in reference.batches([document.length for _, document, _ in judged]):
             packs = []
             for record, document, sources in (judged[number] for number in numbers):
@@ -271,9 +271,8 @@ class PartPrecomputer:
         length = np.array([len(record.tokens["input_ids"])], np.int32)
         tokens = {**record.tokens, "seqlens": length, "padded_seqlens": length}
         tokens["position_ids"] = np.arange(length[0], dtype=np.int32)
-        # A reference's log-probability has no weights.
-        document = structs.replace(record.meta.documents[0], turns=[], loss_weight=None)
-        pack = Pack.of(replace(record, meta=Meta([document], list(items), {})), tokens, tensors)
+        meta = Meta(record.meta.documents, list(items), {})
+        pack = Pack.of(replace(record, meta=meta), tokens, tensors)
         return decoded(pack) if any(item.encoding == ORIGINAL for item in items) else pack
 
 

@@ -1,52 +1,35 @@
 """The log-probabilities that a reference model gives documents."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any, cast
+from contextlib import suppress
+from functools import partial
+from typing import Any
 
 import torch
+from torch import Tensor
 
-from mmprep.errors import RunError
-from mmprep.format.manifest import PackCounts, PackManifest
+from mmprep.errors import RunError, SettingsError
 from mmprep.format.model import ModelInfo
-from mmprep.stream.collator import Collator
-from mmprep.stream.dataset import PackedDataset
-from mmprep.stream.documents import document_logprobs
+from mmprep.models.isolation import batching_with
+from mmprep.stream.batches import TRAINERS, RankRow, token_losses
+from mmprep.stream.features import as_arguments, stored_features
+from mmprep.stream.media import encoder_batches
 from mmprep.stream.pack import Pack
+from mmprep.stream.parallel.loss import chunked_losses
+from mmprep.stream.row import Row
 
 _BATCH_TOKENS = 4096
-"""With padding. Their logits are what takes memory."""
-
-
-@dataclass(frozen=True)
-class _Unpacked:
-    """Stands in for a dataset whose packs each hold one document."""
-
-    folder: str
-    manifest: PackManifest
-    media: bool = True
-    subset: str = "train"
+"""With padding. A longer document is a batch by itself."""
+_CHUNK_TARGETS = 512
+"""The most whose logits are held at a time."""
 
 
 class Reference:
     """Documents get padded rows, which serve any model."""
 
-    def __init__(self, model: Any, info: ModelInfo, folder: str, device: torch.device) -> None:
-        nothing: dict[str, Any] = {name: {} for name in ("settings", "inputs", "reasons", "notes")}
-        nothing |= {name: [] for name in ("parts", "indexes", "sources")}
-        nothing |= dict.fromkeys(("packs", "tokens", "targets", "fill"), 0)
-        manifest = PackManifest(
-            **nothing, version="", counts=PackCounts(0, 0, 0), seq_len=1, align=1, model=info
-        )
-        self._model, self._info = model, info
-        self._collator = Collator(
-            cast(PackedDataset, _Unpacked(folder, manifest)),
-            trainer="padded",
-            device=device,
-            dtype=model.dtype,
-            model=model,
-            per_document=True,
-        )
+    def __init__(self, model: Any, info: ModelInfo, device: torch.device) -> None:
+        self._model, self._info, self._device = model, info, device
+        self._in_chunks = True
 
     def batches(self, lengths: Sequence[int]) -> Iterator[list[int]]:
         """The numbers of documents of about one length, the longest first."""
@@ -58,14 +41,31 @@ class Reference:
 
     @torch.no_grad()
     def logprobs(self, packs: Sequence[Pack]) -> list[float]:
-        batch = self._collator(packs)
-        ours = ("documents", "shift_labels", "loss_weights", "num_items_in_batch")
-        logits = self._model(**{name: v for name, v in batch.items() if name not in ours}).logits
-        values = document_logprobs(logits, batch)
-        for name, finite in zip(batch["documents"].ids, values.isfinite().tolist(), strict=True):
+        """For packs of one document each."""
+        model, info = self._model, self._info
+        row = Row.join(packs, info, self._device)
+        batch = TRAINERS["padded"](RankRow(row, info, False, None, row, batching_with(info, model)))
+        for encoder in encoder_batches(packs, info):
+            if encoder.items:
+                batch |= encoder.tensors(encoder.items, self._device, model.dtype, row.lengths)
+        batch = as_arguments(batch, stored_features(info), model.get_input_embeddings())
+        shift_labels = batch.pop("labels").roll(-1, -1)
+        values = -self._losses(batch, shift_labels, sum(row.targets)).sum(-1)
+        for pack, finite in zip(packs, values.isfinite().tolist(), strict=True):
             if not finite:
+                name = pack.record.meta.documents[0].id
                 raise RunError(f"sample {name!r} gets no finite log-probability; {WIDER}")
         return values.tolist()
+
+    def _losses(self, batch: dict[str, Any], shift_labels: Tensor, targets: int) -> Tensor:
+        """A model that does more to its logits than scale or cap them must give them all."""
+        forward = partial(self._model, **batch)
+        if self._in_chunks:
+            head, chunks = self._model.get_output_embeddings(), 1 + targets // _CHUNK_TARGETS
+            with suppress(SettingsError):
+                return chunked_losses(forward, head, shift_labels, chunks)
+            self._in_chunks = False
+        return token_losses(forward().logits, shift_labels)
 
 
 WIDER = "run again with --dtype float32 or bfloat16, and --overwrite"

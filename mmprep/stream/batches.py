@@ -259,11 +259,15 @@ def batch_loss(
     `total` is `Collator.count` summed over the step's rows; by default, this row's count alone.
     Without targets the term is 0, and still leads back to every parameter.
     """
-    labels = batch["shift_labels"].flatten()
-    if logits.ndim == 3:  # GIT puts those of its image first.
-        logits = logits[:, -batch["shift_labels"].shape[-1] :]
-    losses = cross_entropy(logits.flatten(0, -2).float(), labels, reduction="none")
-    return weighted_mean(losses, batch, total)
+    return weighted_mean(token_losses(logits, batch["shift_labels"]), batch, total)
+
+
+def token_losses(logits: Tensor, shift_labels: Tensor) -> Tensor:
+    """In the shape of `shift_labels`, and 0 without a target."""
+    if logits.ndim == 3 and len(logits) == len(shift_labels):  # GIT puts its image's first.
+        logits = logits[:, -shift_labels.shape[-1] :]
+    losses = cross_entropy(logits.flatten(0, -2).float(), shift_labels.flatten(), reduction="none")
+    return losses.view_as(shift_labels)
 
 
 def weighted_mean(

@@ -252,3 +252,10 @@ class PackedDataset(Dataset[Pack]):
                 pack = pack.skipping()
             packs.append(replace(pack, draw=f"{seed} {epoch} {address[0]} {address[1]}"))
         return packs
+
+
+def step_order(dataset: PackedDataset, packs_per_step: int) -> dict[str, Any]:
+    """For a trainer that counts its steps itself: all that decides which packs they stand for."""
+    state = dataset.state_dict(steps=0)
+    data = {"shards": state["digest"], "subset": state["subset"], "seed": state["seed"]}
+    return data | {"packs per step": packs_per_step, "balance": dataset.balance}

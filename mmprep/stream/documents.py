@@ -8,11 +8,10 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.nn.functional import cross_entropy
 
 from mmprep.errors import SettingsError
 from mmprep.format.meta import IGNORE
-from mmprep.stream.batches import RankRow
+from mmprep.stream.batches import RankRow, token_losses
 from mmprep.stream.pack import Pack
 
 _PER_DOCUMENT = (
@@ -133,10 +132,7 @@ def document_logprobs(
         )
     # Megatron's `labels` are shifted.
     labels = batch["shift_labels" if "shift_labels" in batch else "labels"]
-    if logits.ndim == 3 and logits.shape[0] == labels.shape[0]:
-        logits = logits[:, -labels.shape[-1] :]  # GIT puts those of its image first.
-    losses = cross_entropy(logits.flatten(0, -2).float(), labels.flatten(), reduction="none")
-    sums: Tensor = batch["documents"].sum(-losses, group)
+    sums: Tensor = batch["documents"].sum(-token_losses(logits, labels), group)
     return sums
 
 

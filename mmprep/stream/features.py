@@ -39,6 +39,12 @@ def _nested(rows: Tensor, nesting: Nesting) -> Tensor | list[Tensor]:
     return [rows] if nesting.listed else rows
 
 
+def feature_rows(features: Tensor | Sequence[Tensor]) -> Tensor:
+    """[placeholders, width], however an encoder has nested them."""
+    pieces = [features] if isinstance(features, Tensor) else features
+    return torch.cat([piece.flatten(0, -2) for piece in pieces])
+
+
 def stored_features(info: ModelInfo) -> dict[str, Features]:
     """By their keys in a batch. Empty unless the media is stored as features."""
     return {layout.values_key: layout for layout in info.features.values()}

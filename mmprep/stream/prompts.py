@@ -240,6 +240,11 @@ def _media(
         sharing = [[item for item in items if item.meta.kind in kinds] for items in rows]
         if not (items := [item for row in sharing for item in row]):
             continue
+        if kinds[0] in model.features:
+            raise SettingsError(
+                "these shards hold precomputed features, which give no prompts; pack the samples "
+                "that `mmprep precompute` was given"
+            )
         if conflict := conflict or layout.prompt_conflict([item.meta for item in items]):
             raise SettingsError(
                 f"{model.name} cannot take {conflict} in one batch; use batch_size=1"

@@ -23,7 +23,7 @@ from mmprep.stream.pack import Pack, aligned_buffer
 StreamedSample = Mapping[str, Any]
 """A pack's tar members by name, as bytes or decoded."""
 
-_WHOLE = "pass on whole samples, with all their members and unchanged"
+_WHOLE = "pass on whole WebDataset samples, with all their members and unchanged"
 
 
 class PackReader:
@@ -50,7 +50,7 @@ class PackReader:
         given = {str(name).lstrip("."): value for name, value in sample.items()}
         key = str(given.get("__key__", "")).rpartition("/")[2]
         shard = str(given.get("__url__") or given.get("__shard__") or "the stream")
-        name = f"sample {key or '?'} of {shard}"
+        name = f"WebDataset sample {key or '?'} of {shard}"
         if META not in given:
             raise SettingsError(
                 f"{name} has no {META}, only {', '.join(list(given)[:8])}; {_WHOLE}. "

@@ -1,4 +1,4 @@
-"""The transformers `Trainer`, for packs. No other part of streaming imports transformers."""
+"""The transformers `Trainer`, for packs."""
 
 import json
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ from mmprep.format.meta import IGNORE
 from mmprep.models.isolation import batching_of, batching_with
 from mmprep.stream.check import tokenizer_in
 from mmprep.stream.collator import Collator
-from mmprep.stream.dataset import PackedDataset
+from mmprep.stream.dataset import PackedDataset, step_order
 from mmprep.stream.pack import Pack
 from mmprep.stream.transform import MediaTransform
 
@@ -150,10 +150,9 @@ class TrainsOnPacks(Trainer):  # type: ignore[misc]
             del self.model.save_pretrained
 
     def _order(self) -> dict[str, Any]:
-        args, state = self.args, self.train_dataset.state_dict(steps=0)
+        args = self.args
         packs = self._train_batch_size * args.gradient_accumulation_steps * args.world_size
-        data = {"shards": state["digest"], "subset": state["subset"], "seed": state["seed"]}
-        return data | {"packs per step": packs, "balance": state.get("balance", 1)}
+        return step_order(self.train_dataset, packs)
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         super()._save_optimizer_and_scheduler(output_dir)

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 
 from mmprep.errors import SettingsError
 from mmprep.stream.collator import Collator
-from mmprep.stream.dataset import PackedDataset
+from mmprep.stream.dataset import PackedDataset, step_order
 from mmprep.stream.pack import Pack
 
 if not find_spec("lightning"):
@@ -130,15 +130,11 @@ class _EpochLoader:
             yield _PackList(packs, self._training)
 
     def state_dict(self) -> dict[str, Any]:
-        """Lightning counts the steps. This is all that decides which packs they stand for."""
-        state = self._dataset.state_dict(steps=0)
-        packs = self._module.batch_size * self._dataset.world_size
-        order = {"shards": state["digest"], "subset": state["subset"], "seed": state["seed"]}
-        return order | {"packs per step": packs}
+        return step_order(self._dataset, self._module.batch_size * self._dataset.world_size)
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         for name, value in self.state_dict().items():
-            if saved[name] != value:
+            if saved.get(name, value) != value:  # Older checkpoints do not say their balance.
                 raise SettingsError(
                     f"this checkpoint was trained with {name} {saved[name]}, not {value}, so packs "
                     "would be skipped and repeated; go back to that, or load only its weights"

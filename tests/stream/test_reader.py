@@ -70,9 +70,11 @@ def test_a_sample_that_is_not_whole_or_of_other_shards_is_refused(mixed_shards, 
         collate({name: value for name, value in sample.items() if name != media})
     with pytest.raises(SettingsError, match=r"has no meta\.json"):
         collate({"input_ids.npy": sample["input_ids.npy"]})
-    with pytest.raises(RunError, match=f"{media} of sample {sample['__key__']} of .* fails"):
+    with pytest.raises(
+        RunError, match=f"{media} of WebDataset sample {sample['__key__']} .* fails"
+    ):
         collate(sample | {media: 255 - sample[media]})
-    with pytest.raises(RunError, match=r"meta\.json of sample"):
+    with pytest.raises(RunError, match=r"meta\.json of WebDataset sample"):
         collate(sample | {"meta.json": sample["meta.json"] | {"media": []}})
     with pytest.raises(SettingsError, match="is not one of the packs"):
         collate(raw(shards)[0])

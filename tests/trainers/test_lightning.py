@@ -82,6 +82,7 @@ def test_a_checkpoint_is_refused_where_its_steps_would_mean_other_packs(mixed_sh
     for message, options in {
         "seed 0, not 1": {"seed": 1},
         "step 2, not 3": {"batch_size": 3},
+        "balance 1, not 2": {"balance": 2},
     }.items():
         with pytest.raises(SettingsError, match=message):
             fit(mixed_shards, tmp_path, tmp_path / "step=1.ckpt", **options)

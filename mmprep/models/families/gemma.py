@@ -32,7 +32,7 @@ from mmprep.models.parts.markup import Markup
 from mmprep.models.parts.planned import ImagePart, StepsByTensor, VideoPart
 from mmprep.models.parts.spectrograms import GemmaSpectrogram
 from mmprep.models.parts.tiles import TiledImage, tiles_for
-from mmprep.models.processors import normalisation, resampling, set_sampling, square
+from mmprep.models.processors import mel_filters, normalisation, resampling, set_sampling, square
 from mmprep.models.settings import ModelSettings
 from mmprep.sample import Video
 from mmprep.settings import flag
@@ -219,7 +219,7 @@ def _sound(processor: Any) -> GemmaSpectrogram:
         prompt=markup.prompt(1),
         rate=extractor.sampling_rate,
         hop=extractor.hop_length,
-        filters=np.ascontiguousarray(extractor.mel_filters.T, np.float32),
+        filters=mel_filters(extractor),
         longest=_SOUND_SAMPLES,
         frame=extractor.frame_length,
         floor=float(extractor.mel_floor),

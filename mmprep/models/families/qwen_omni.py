@@ -20,19 +20,19 @@ from mmprep.media.audio import sound_track
 from mmprep.media.faults import ClipOutside
 from mmprep.media.video import VideoHeader
 from mmprep.models.families.qwen_vl import (
-    IMAGE_KEYS,
     VIDEO_KEYS,
     export_sampling,
     frames_of,
+    image_of,
     size_arguments,
 )
 from mmprep.models.family import BuildArray, Checkpoint, Family, Incomparable, NoFastPath
 from mmprep.models.isolation import thinker_of
 from mmprep.models.parts.base import Context, EncodedMedia, MediaPart
 from mmprep.models.parts.markup import Markup
-from mmprep.models.parts.patches import PatchedImage, PatchedVideo
+from mmprep.models.parts.patches import PatchedVideo
 from mmprep.models.parts.spectrograms import WhisperSpectrogram
-from mmprep.models.processors import patches, resampling, windows
+from mmprep.models.processors import mel_filters, patches, resampling, windows
 from mmprep.models.settings import ModelSettings
 from mmprep.sample import Video
 
@@ -159,8 +159,7 @@ def _arrays(checkpoint: Checkpoint, whole: bool) -> dict[TokenArray, BuildArray]
 
 
 def _media(checkpoint: Checkpoint, older: bool) -> dict[str, MediaPart]:
-    processor = checkpoint.processor
-    images, videos = processor.image_processor, processor.video_processor
+    processor, videos = checkpoint.processor, checkpoint.processor.video_processor
     markers = processor.vision_bos_token, processor.vision_eos_token
     size, rate = (
         processor._merge_kwargs()["videos_kwargs"]["size"],
@@ -169,13 +168,7 @@ def _media(checkpoint: Checkpoint, older: bool) -> dict[str, MediaPart]:
     layout = patches(videos, *VIDEO_KEYS, seconds_key="video_second_per_grid")
     chunks = partial(_in_chunks, int(rate * processor.seconds_per_chunk))
     return {
-        "image": PatchedImage(
-            Placeholder(processor.image_token, *markers),
-            patches(images, *IMAGE_KEYS),
-            min_pixels=images.size["shortest_edge"],
-            max_pixels=images.size["longest_edge"],
-            resample=resampling(images),
-        ),
+        "image": image_of(processor, markers),
         "video": OmniVideo(
             Placeholder(processor.video_token, *markers),
             OmniPatches(*msgspec.structs.astuple(layout)),
@@ -210,7 +203,7 @@ def _unpadded(processor: Any) -> MediaPart:
         prompt=processor.audio_token,
         rate=extractor.sampling_rate,
         hop=extractor.hop_length,
-        filters=np.ascontiguousarray(extractor.mel_filters.T, np.float32),
+        filters=mel_filters(extractor),
         longest=_LONGEST_SOUND * extractor.sampling_rate,
     )
 

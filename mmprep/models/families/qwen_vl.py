@@ -25,11 +25,11 @@ def _bounds(source: Any) -> tuple[int, int]:
     return source.size["shortest_edge"], source.size["longest_edge"]
 
 
-def _image(processor: Any) -> PatchedImage:
+def image_of(processor: Any, markers: tuple[str, str] = MARKERS) -> PatchedImage:
     images = processor.image_processor
     least, most = _bounds(images)
     return PatchedImage(
-        Placeholder(processor.image_token, *MARKERS),
+        Placeholder(processor.image_token, *markers),
         patches(images, *IMAGE_KEYS),
         min_pixels=least,
         max_pixels=most,
@@ -69,7 +69,7 @@ def _qwen2(checkpoint: Checkpoint, timed: bool) -> dict[str, MediaPart]:
         video_pixels=cap and int(cap * 0.9),
         tokens_per_second=checkpoint.config.vision_config.tokens_per_second if timed else None,
     )
-    return {"image": _image(processor), "video": video}
+    return {"image": image_of(processor), "video": video}
 
 
 def _qwen3(checkpoint: Checkpoint) -> dict[str, MediaPart]:
@@ -82,7 +82,7 @@ def _qwen3(checkpoint: Checkpoint) -> dict[str, MediaPart]:
         volume=_bounds(videos),
         frame_cap=_token_cap(videos),
     )
-    return {"image": _image(processor), "video": video}
+    return {"image": image_of(processor), "video": video}
 
 
 def size_arguments(kind: str, settings: PartSettings) -> dict[str, Any] | None:

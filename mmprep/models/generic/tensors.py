@@ -69,7 +69,7 @@ def as_bytes(values: Tensor, levels: Levels) -> tuple[Tensor, Tensor | None] | N
 
 
 def _pieces(shape: Sequence[int]) -> Iterator[tuple[slice, slice, slice]]:
-    """Of [any, 3, any], small enough to stay in the processor's cache through all the steps."""
+    """Of [any, 3, any], small enough to stay in the CPU's cache through all the steps."""
     columns = min(shape[2], _CACHED)
     rows = _CACHED // columns
     for row, column in product(range(0, shape[0], rows), range(0, shape[2], columns)):

@@ -57,7 +57,7 @@ def _up_to_head(
 
     if head is not None:
         with head.register_forward_pre_hook(before), head.register_forward_hook(after):
-            logits = forward().logits
+            logits = forward().logits[:1]
     if len(inputs) == 1 and logits.numel() == len(shown[0]):
         small, large = logits.flatten()[:2].tolist()
         scale, capped = small / _SMALL, large < small / _SMALL * _LARGE / 2

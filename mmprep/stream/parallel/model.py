@@ -12,7 +12,7 @@ from mmprep.errors import SettingsError
 from mmprep.format.layouts.features import Features
 from mmprep.settings import suggest
 from mmprep.stream.batches import weighted_mean
-from mmprep.stream.features import as_arguments, takes_features
+from mmprep.stream.features import as_arguments, feature_rows, takes_features
 from mmprep.stream.parallel.attention import KERNELS, SplitAttention
 from mmprep.stream.parallel.exchange import Route, require_rank
 from mmprep.stream.parallel.interface import has_own_attention, split_attention
@@ -65,11 +65,11 @@ class SplitModel(nn.Module):
     ) -> Any:
         attention = self._attention(split_row)
         targets = {name: batch.pop(name) for name in _FOR_THE_LOSS if name in batch}
-        if features:
-            batch = self._with_stored_features(batch, media_routes, features)
-        else:
-            batch = self._with_features(batch, media_routes)
-        forward = partial(self.model, **batch)
+        if features:  # Sound may have stayed as it was encoded.
+            stored = {kind: r for kind, r in media_routes.items() if features.keys() & r.keys}
+            batch = self._with_stored_features(batch, stored, features)
+            media_routes = {kind: r for kind, r in media_routes.items() if kind not in stored}
+        forward = partial(self.model, **self._with_features(batch, media_routes))
         with attention:
             if not self.loss_chunks:
                 return forward()
@@ -102,7 +102,7 @@ class SplitModel(nn.Module):
             if kind == "audio":
                 # These models take no precomputed features, but they take embeddings.
                 embeddings = self.model.get_input_embeddings()(batch.pop("input_ids"))
-                features = _rows(self._encode(kind, inputs).pooler_output)
+                features = feature_rows(self._encode(kind, inputs).pooler_output)
                 batch["inputs_embeds"] = route.merge(embeddings, features, self.group)
                 continue
             self._require_features_argument()
@@ -143,10 +143,5 @@ class SplitModel(nn.Module):
 
     def _exchange(self, features: Tensor | list[Tensor], route: Route) -> Tensor | list[Tensor]:
         """In the form that the model gave: a tensor with an axis of items, or a list."""
-        rows = route.exchange(_rows(features), self.group)
+        rows = route.exchange(feature_rows(features), self.group)
         return rows[None] if isinstance(features, Tensor) else [rows]
-
-
-def _rows(features: Tensor | list[Tensor]) -> Tensor:
-    parts = [features] if isinstance(features, Tensor) else features
-    return torch.cat([part.flatten(0, -2) for part in parts])
