@@ -48,6 +48,7 @@ class Corpora:
 
     def __init__(self, data: Path, work: Path) -> None:
         self.data, self.work = data, work
+        work.mkdir(parents=True, exist_ok=True)
 
     def _found(self, *suffixes: str) -> list[Path]:
         paths = sorted(path for path in self.data.rglob("*") if path.suffix in suffixes)
@@ -58,7 +59,7 @@ class Corpora:
     def _files(
         self, name: str, count: int, write: Callable[[Path, random.Random], None]
     ) -> list[Path]:
-        (folder := self.work / name.replace(".", "-")).mkdir(parents=True, exist_ok=True)
+        (folder := self.work / name.replace(".", "-")).mkdir(exist_ok=True)
         paths = [folder / f"{number}-{name}" for number in range(count)]
 
         for path in paths:
