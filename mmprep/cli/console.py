@@ -23,7 +23,7 @@ class PlainProgress(Progress):
 
     def start(self, label: str, total: int, done: int, unit: str) -> None:
         self.label, self.total, self.unit = label, total, unit
-        self.done = self._resumed_at = done
+        self.done = self._resumed_at = self._said = done
         self._started = self._shown = time.monotonic()
         if done:
             say(f"{label}: resuming after {done:,} of {total:,} {unit}")
@@ -37,13 +37,15 @@ class PlainProgress(Progress):
     def status(self) -> str:
         rate = (self.done - self._resumed_at) / max(time.monotonic() - self._started, 1e-9)
         left = timedelta(seconds=round((self.total - self.done) / rate)) if rate else "?"
-        return f"{self.done:,}/{self.total:,} {self.unit}, {rate:,.1f}/s, {left} left"
+        speed = f"{rate:,.1f}" if rate >= 1 else f"{rate:.2g}"
+        return f"{self.done:,}/{self.total:,} {self.unit}, {speed}/s, {left} left"
 
     def show(self) -> None:
+        self._said = self.done
         say(f"{self.label}: {self.status()}")
 
     def stop(self) -> None:
-        if self.done > self._resumed_at:
+        if self.done > self._said:
             self.show()
 
     def advise(self, lines: list[str]) -> None:

@@ -15,7 +15,7 @@ from mmprep.models.family import Checkpoint, Family, NoFastPath
 from mmprep.models.generic.fast_path import fast_path
 from mmprep.models.generic.processor import model_class
 from mmprep.models.parts.base import MediaPart
-from mmprep.models.pretrained import pretrained, require_usable
+from mmprep.models.pretrained import pretrained, pretrained_processor, require_usable
 from mmprep.models.settings import ModelSettings
 
 
@@ -28,9 +28,12 @@ def detect(name: str, settings: ModelSettings) -> tuple[Checkpoint, Family, dict
     family = TEXT if config is None else family_for(config, name, families)
     if family is TEXT:
         return Checkpoint(config, None, pretrained(transformers.AutoTokenizer, name)), family, {}
-    processor = pretrained(transformers.AutoProcessor, name)
+    processor = pretrained_processor(name)
     if not (isinstance(processor, transformers.ProcessorMixin) and hasattr(processor, "tokenizer")):
-        raise SettingsError(f"--model {name} has no processor; save one into the checkpoint")
+        raise SettingsError(
+            f"--model {name} has no processor for media and text together; load the one that its "
+            "model card uses, call its save_pretrained on a copy of the checkpoint, and give that"
+        )
     checkpoint = Checkpoint(config, processor, processor.tokenizer)
     # Our fast paths know the processors' settings, but not their arguments.
     if family and not (settings.processor_arg and family in FAMILIES and not family.exchange):

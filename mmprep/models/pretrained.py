@@ -56,6 +56,18 @@ def pretrained(loader: Any, name: str, flag: str = "--model") -> Any:
         ) from None
 
 
+def pretrained_processor(name: str) -> Any:
+    """Published TrOCR checkpoints name no processor, so it goes by their decoder's type."""
+    import transformers
+
+    processor = pretrained(transformers.AutoProcessor, name)
+    if not isinstance(processor, transformers.ProcessorMixin):
+        decoder = getattr(pretrained(transformers.AutoConfig, name), "decoder", None)
+        if loader := transformers.PROCESSOR_MAPPING.get(type(decoder), None):
+            return pretrained(loader, name)
+    return processor
+
+
 def require_usable(hf_tokenizer: Any, name: str) -> None:
     if not hasattr(hf_tokenizer, "backend_tokenizer"):
         raise SettingsError(f"--model {name} needs a tokenizer.json; convert its tokenizer")

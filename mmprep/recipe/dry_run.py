@@ -73,7 +73,7 @@ class Forecast:
         stage, name, size = (max(len(row[column]) for row in rows) for column in (1, 2, 3))
         lines = [f"{a:7}  {b:{stage}}  {c:{name}}  {d:>{size}}  {e}" for a, b, c, d, e in rows]
         if all(step.action == "keep" for step in self.steps):
-            return "\n".join([*lines, "There is nothing to do."])
+            return "\n".join([*lines, *self.remarks, "There is nothing to do."])
         least = "at least" if any(step.size is None for step in self.steps) else "about"
         need = f"{least} {format_bytes(self.needed)} more" if self.needed else "no more"
         room = "" if self.free is None else f", and {format_bytes(self.free)} is free"
@@ -117,7 +117,12 @@ class _DryRun:
             status = output_status(dataset.ingest, dataset.samples, self.recipe.options)
             size: float | None = None
             if status.action == "keep":
-                outputs[dataset.name] = _whole(dataset.samples)
+                kept = outputs[dataset.name] = _whole(dataset.samples)
+                if missing := kept.manifest.reasons.get("missing_media"):
+                    self.remarks.append(
+                        f"{dataset.name} has {missing:,} record(s) whose media was missing; "
+                        "--retry-rejects --overwrite looks for it again."
+                    )
             elif tried := self._try(dataset.ingest, dataset.name):
                 outputs[dataset.name], size = tried, samples_bytes(tried)
                 if _has_media(tried) or OutputFolder(dataset.encoded).holds_work():

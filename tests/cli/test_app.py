@@ -4,6 +4,7 @@ import json
 import re
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 
@@ -113,3 +114,13 @@ def test_a_summary_cannot_be_reordered_by_the_data_that_it_quotes(tmp_path, caps
     manifest = ingest(write_jsonl(tmp_path / "a.jsonl", records), tmp_path / "out")
     PlainProgress().finished(str(tmp_path / "out"), manifest, 1)
     assert r"\u202e\u202d\u2067\u200f\u2028é.jpg" in capsys.readouterr().err
+
+
+def test_slow_progress_has_a_rate_and_is_said_once(monkeypatch, capsys):
+    now, progress = [0.0], PlainProgress()
+    monkeypatch.setattr("mmprep.cli.console.time", SimpleNamespace(monotonic=lambda: now[0]))
+    progress.start("precompute", 4, 0, "samples")
+    now[0] = 100.0
+    progress.advance(4)
+    progress.stop()
+    assert capsys.readouterr().err == "precompute: 4/4 samples, 0.04/s, 0:00:00 left\n"

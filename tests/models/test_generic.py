@@ -153,6 +153,21 @@ def test_a_model_without_a_chat_takes_one_item_and_one_exchange(swept, tmp_path)
         load(model.info.name, system="s")
 
 
+def test_trocr_as_published_names_no_processor(tmp_path):
+    tiny.build("vision-encoder-decoder", path := tmp_path / "model")
+    tf.AutoProcessor.from_pretrained(path).image_processor.save_pretrained(path)
+    (path / "processor_config.json").unlink()
+    config = tf.AutoConfig.from_pretrained(path)
+    config.decoder = tf.TrOCRConfig(vocab_size=config.decoder.vocab_size)
+    config.save_pretrained(path)
+    for file in path / "preprocessor_config.json", path / "tokenizer_config.json":
+        saved = json.loads(file.read_text())
+        file.write_text(json.dumps({k: v for k, v in saved.items() if k != "processor_class"}))
+    assert not isinstance(tf.AutoProcessor.from_pretrained(path), tf.ProcessorMixin)
+    records = [chat([("image", str(write_image(tmp_path / "a.png")))], "A line.")]
+    assert "1 of 1 drawn" in verified(encoded(tmp_path, records, str(path)))
+
+
 def test_a_sound_that_the_processor_cuts_is_counted(swept, tmp_path):
     path = shutil.copytree(path_of(swept("glmasr")), tmp_path / "model")
     saved = json.loads((path / "processor_config.json").read_text())

@@ -83,6 +83,7 @@ def test_missing_media_is_the_last_word_and_can_be_restored(recipe, tmp_path, ca
     assert any("3 samples with repeats in" in line for line in others)
 
     shutil.copy(pictures / "a.png", pictures / "b.png")
+    assert "photos has 1 record(s) whose media was missing; --retry" in str(api.dry_run(path))
     assert run_here(path, retry_rejects=True)[1] == []
     manifest, stages = run_here(path, retry_rejects=True, overwrite=True)
     assert (manifest.sources[0].samples, stages) == (2, ["ingest photos", "encode photos", "pack"])

@@ -23,7 +23,13 @@ from mmprep.models.generic.arguments import processor_arguments
 from mmprep.models.generic.exchange import fixed_prompt
 from mmprep.models.generic.processor import is_unread, model_options, positions_by, rope_index
 from mmprep.models.generic.text import placeholder_token
-from mmprep.models.pretrained import add_tokens, affixes_of, is_allowed, pretrained
+from mmprep.models.pretrained import (
+    add_tokens,
+    affixes_of,
+    is_allowed,
+    pretrained,
+    pretrained_processor,
+)
 from mmprep.models.renderers import tool_source
 from mmprep.sample import Media, Part, Sample, Text, Turn
 from mmprep.settings import flag
@@ -50,8 +56,10 @@ def require_processor(encoded: EncodeManifest) -> None:
 class ReferenceProcessor:
     def __init__(self, name: str, family: str, new_tokens: Sequence[str] = ()) -> None:
         self._name, self._family = name, family_named(family)
-        loader = transformers.AutoTokenizer if self._family is TEXT else transformers.AutoProcessor
-        self._processor = pretrained(loader, name)
+        if self._family is TEXT:
+            self._processor = pretrained(transformers.AutoTokenizer, name)
+        else:
+            self._processor = pretrained_processor(name)
         self._tokenizer = getattr(self._processor, "tokenizer", self._processor)
         add_tokens(self._tokenizer, new_tokens)
         added = self._tokenizer.added_tokens_decoder.values()
