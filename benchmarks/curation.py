@@ -4,11 +4,15 @@ python -m benchmarks.curation overhead|grouping [--data DIR] [--work DIR]
 """
 
 import argparse
+import os
 import resource
 import time
 from contextlib import ExitStack, nullcontext
 from pathlib import Path
 from unittest.mock import patch
+
+# As in a worker. Idle threads spin, which would count as CPU time.
+os.environ |= {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
 
 import numpy as np
 

@@ -48,7 +48,7 @@ def test_separate_processes_share_the_encoding(stages, tmp_path):
     line = [sys.executable, "-m", "mmprep", *arguments("encode", stages), "-o", tmp_path]
     tasks = [subprocess.Popen([*line, "--workers=1", f"--part={i}/2"]) for i in range(2)]
     assert [task.wait() for task in tasks] == [0, 0]
-    assert len(list(tmp_path.glob("*.tar"))) == 6
+    assert len(list(tmp_path.glob("part-*.bin"))) == 6
     run_stage(stage, str(tmp_path), here)
     assert contents(tmp_path) == contents(undisturbed)
 
