@@ -47,8 +47,9 @@ def test_whatever_the_package_imports_is_a_dependency_or_an_extra():
             if isinstance(node, ast.Import | ast.ImportFrom):
                 names = [node.module] if hasattr(node, "module") else [a.name for a in node.names]
                 imported.update(name.partition(".")[0] for name in names)
-    others = imported - sys.stdlib_module_names - {"mmprep"}
-    distributions = {"PIL": "pillow", "yaml": "pyyaml", "swift": "ms_swift"}
+    # ms-swift pins an older transformers, so no extra could install it. It imports us as a plugin.
+    others = imported - sys.stdlib_module_names - {"mmprep", "swift"}
+    distributions = {"PIL": "pillow", "yaml": "pyyaml"}
     assert {distributions.get(name, name) for name in others} <= listed
 
 

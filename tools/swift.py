@@ -28,6 +28,7 @@ def environment() -> str:
 
 def main(*options: str) -> int:
     variables = os.environ | {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"}
+    variables["PREPARING_PYTHON"] = sys.executable  # `encode` needs a newer transformers.
     variables["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"  # They may be those of a hidden version.
     tests = [environment(), "-m", "pytest", "tests/trainers/test_swift.py", *options]
     return subprocess.run(tests, check=False, cwd=ROOT, env=variables).returncode

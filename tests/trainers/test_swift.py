@@ -1,14 +1,17 @@
 """`swift sft` on packs against `swift sft` on the raw records. `make swift` runs this."""
 
 import json
+import os
+import subprocess
 from importlib.util import find_spec
 
 import pytest
 import torch
 from transformers import AutoModelForImageTextToText
 
+from mmprep import PackedDataset
 from tests.support.media import write_image
-from tests.support.pipeline import encoded, pack, write_jsonl
+from tests.support.pipeline import write_jsonl
 from tests.support.processes import EXAMPLES, python
 from tests.support.ranks import errors
 
@@ -53,6 +56,19 @@ def records(folder, scale):
         yield {"messages": messages, "images": images}
 
 
+def prepare(folder, raw, model):
+    """In mmprep's own environment, as users must. Gives the number of packs."""
+    for line in (
+        ["ingest", write_jsonl(folder / "data.jsonl", raw), "-o", "samples"],
+        ["encode", "samples", "-o", "encoded", "--model", model, "--targets", "with-newline"],
+        ["pack", "encoded", "-o", "shards", "--seq-len", "100"],
+    ):
+        subprocess.run(
+            [os.environ["PREPARING_PYTHON"], "-m", "mmprep", *line], cwd=folder, check=True
+        )
+    return len(PackedDataset(folder / "shards"))
+
+
 def one_step(model, folder, *flags):
     """Its loss and gradients. With plain SGD at a rate of 1, those are what the weights lose."""
     arguments = "--model", model.path, "--output_dir", folder, *ONE_STEP.split(), *flags
@@ -67,8 +83,7 @@ def one_step(model, folder, *flags):
 @pytest.mark.parametrize("scale", [None, 0.25])
 def test_a_step_on_packs_equals_one_on_the_records(scale, standin, tmp_path, monkeypatch):
     own, raw = standin("qwen2_5_vl"), list(records(tmp_path, scale))
-    samples = encoded(tmp_path, raw, own.path, targets="with-newline")
-    packs = pack(samples, tmp_path / "shards", seq_len=100).packs
+    packs = prepare(tmp_path, raw, own.path)
     assert 1 < packs < len(raw)
     monkeypatch.setenv("SHARDS", str(tmp_path / "shards"))
     monkeypatch.setenv("MODELSCOPE_CACHE", str(tmp_path / "cache"))
