@@ -66,14 +66,14 @@ def _load(name: str, manifest: _Encoded) -> Any:
         raise SettingsError(f"no tokenizer was found at {name}")
     import transformers
 
-    from mmprep.models.pretrained import pretrained, require_usable
+    from mmprep.models.pretrained import pretrained, pretrained_processor, require_usable
 
     # It converts other files, and adds the tokens that only the configuration lists.
     source = pretrained(transformers.AutoTokenizer, name)
     require_usable(source, name)
     if len(source) + len(manifest.model.added_tokens) < manifest.model.vocab_size:
         with suppress(SettingsError):  # A processor may add more.
-            source = getattr(pretrained(transformers.AutoProcessor, name), "tokenizer", source)
+            source = getattr(pretrained_processor(name), "tokenizer", source)
     return _checked(source.backend_tokenizer, name, manifest)
 
 

@@ -31,8 +31,8 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def python(*arguments):
-    line, environment = [sys.executable, *map(str, arguments)], os.environ | _ENVIRONMENT
+def python(*arguments, program=sys.executable):
+    line, environment = [program, *map(str, arguments)], os.environ | _ENVIRONMENT
     result = subprocess.run(line, capture_output=True, text=True, env=environment, check=False)
     assert result.returncode == 0, result.stderr[-6000:]
     return result.stdout

@@ -2,7 +2,6 @@
 
 import json
 import os
-import subprocess
 from importlib.util import find_spec
 
 import pytest
@@ -58,15 +57,14 @@ def records(folder, scale):
 
 def prepare(folder, raw, model):
     """In mmprep's own environment, as users must. Gives the number of packs."""
+    samples, encoded, shards = (folder / name for name in ("samples", "encoded", "shards"))
     for line in (
-        ["ingest", write_jsonl(folder / "data.jsonl", raw), "-o", "samples"],
-        ["encode", "samples", "-o", "encoded", "--model", model, "--targets", "with-newline"],
-        ["pack", "encoded", "-o", "shards", "--seq-len", "100"],
+        ["ingest", write_jsonl(folder / "data.jsonl", raw), "-o", samples],
+        ["encode", samples, "-o", encoded, "--model", model, "--targets", "with-newline"],
+        ["pack", encoded, "-o", shards, "--seq-len", 100],
     ):
-        subprocess.run(
-            [os.environ["PREPARING_PYTHON"], "-m", "mmprep", *line], cwd=folder, check=True
-        )
-    return len(PackedDataset(folder / "shards"))
+        python("-m", "mmprep", *line, program=os.environ["PREPARING_PYTHON"])
+    return len(PackedDataset(shards))
 
 
 def one_step(model, folder, *flags):
